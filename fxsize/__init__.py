@@ -1,0 +1,58 @@
+"""What every op of a PyTorch model produces, and what a training step takes on a given card."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fxsize.cards.card import Card as Card
+    from fxsize.checkpoints.inspection import inspect_checkpoint as inspect_checkpoint
+    from fxsize.checkpoints.load import load_checkpoint as load_checkpoint
+    from fxsize.checkpoints.save import save_checkpoint as save_checkpoint
+    from fxsize.comparison.compare import compare as compare
+    from fxsize.errors import FxsizeError as FxsizeError
+    from fxsize.graph.analyze import analyze as analyze
+    from fxsize.job.budget import budget as budget
+    from fxsize.job.measure import measure as measure
+    from fxsize.planning.advise import advise as advise
+    from fxsize.planning.search import max_batch_size as max_batch_size
+    from fxsize.planning.search import max_size as max_size
+    from fxsize.prepare.inputs import Input as Input
+    from fxsize.results.analysis import Analysis as Analysis
+    from fxsize.results.base import Note as Note
+    from fxsize.results.budget import Budget as Budget
+    from fxsize.results.budget import Measurement as Measurement
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that `import fxsize` and `fxsize --help` do not import torch.
+_HOMES = {
+    "Analysis": "results.analysis",
+    "Budget": "results.budget",
+    "Card": "cards.card",
+    "FxsizeError": "errors",
+    "Input": "prepare.inputs",
+    "Measurement": "results.budget",
+    "Note": "results.base",
+    "advise": "planning.advise",
+    "analyze": "graph.analyze",
+    "budget": "job.budget",
+    "compare": "comparison.compare",
+    "inspect_checkpoint": "checkpoints.inspection",
+    "load_checkpoint": "checkpoints.load",
+    "max_batch_size": "planning.search",
+    "max_size": "planning.search",
+    "measure": "job.measure",
+    "save_checkpoint": "checkpoints.save",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fxsize' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"fxsize.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The table of cards and its lookup."""

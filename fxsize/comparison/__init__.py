@@ -1,0 +1,1 @@
+"""Other tools' figures, explained and reconciled with a budget."""

@@ -1,0 +1,54 @@
+"""The errors that fxsize raises. Each message names the cause and the fix."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class FxsizeError(Exception):
+    """The base of every error that fxsize raises."""
+
+
+class OptionError(FxsizeError, ValueError):
+    """An argument that fxsize cannot use."""
+
+
+class ModelError(FxsizeError, RuntimeError):
+    """The model, its loss or its step failed, or cannot be followed."""
+
+
+class MissingDependencyError(FxsizeError, ImportError):
+    """An optional package is not installed."""
+
+
+class TorchVersionError(FxsizeError):
+    """The installed torch lacks a private API that fxsize relies on."""
+
+
+def unknown_name(what: str, name: object, known: Iterable[str]) -> OptionError:
+    """The error for a name that is not among `known`, with the nearest ones."""
+    by_lower_case = {choice.lower(): choice for choice in known}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=3, cutoff=0.5)
+    message = f"Unknown {what} {name!r}."
+    if nearest:
+        message += f" Did you mean {' or '.join(repr(by_lower_case[match]) for match in nearest)}?"
+    if len(by_lower_case) <= 24:
+        message += f" Choose from: {', '.join(by_lower_case.values())}."
+    return OptionError(message)
+
+
+def require_positive_int(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise OptionError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return value
+
+
+def import_optional(package: str, purpose: str) -> ModuleType:
+    """Import a package that fxsize does not require, or say how to install it."""
+    try:
+        return importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        raise MissingDependencyError(f"{purpose} needs {package}. Install it with: pip install {package}") from error

@@ -1,0 +1,1 @@
+"""Every private torch API and override, so that a new release breaks one place."""

@@ -1,0 +1,1 @@
+"""A training or inference job: predicted by budget, run for real by measure."""

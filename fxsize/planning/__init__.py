@@ -1,0 +1,1 @@
+"""Searches over budgets: the largest size that fits, and what to change."""

@@ -1,0 +1,1 @@
+"""The caller's model and inputs, turned into weightless copies."""

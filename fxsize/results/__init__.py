@@ -1,0 +1,1 @@
+"""Frozen records that the pipeline produces, and their JSON form."""

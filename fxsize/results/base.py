@@ -1,0 +1,62 @@
+"""What every result shares: notes, printing and `to_dict`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Note:
+    """An assumption, or something that was not modelled. `code` is stable; `location` is "file.py:line"."""
+
+    code: str
+    message: str
+    location: str | None = None
+
+
+class Deferred(Generic[T]):
+    """A costly part of a result, made when it is first asked for."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make: Callable[[], T] | None = make
+        self._value: T
+
+    @classmethod
+    def of(cls, value: T) -> "Deferred[T]":
+        return cls(lambda: value)
+
+    def get(self) -> T:
+        make = self._make
+        if make is not None:
+            self._value = make()
+            self._make = None
+        return self._value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Deferred.of, (self.get(),)
+
+
+class Result:
+    """A frozen dataclass (declared with `repr=False`) that fxsize/render/views/<kind>.py describes."""
+
+    kind: ClassVar[str]
+    # Properties that `to_dict` includes beside the public fields.
+    _derived: ClassVar[tuple[str, ...]] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data under the attribute names, with `schema_version` and `kind`."""
+        from fxsize.results.schema import to_dict
+
+        return to_dict(self)
+
+    def __repr__(self) -> str:
+        from fxsize.render.show import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from fxsize.render.show import as_html
+
+        return as_html(self)

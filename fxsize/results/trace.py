@@ -1,0 +1,31 @@
+"""A job's allocations in order: what the recorder hands to the allocator."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# In `MemoryTrace.events`, a call of torch.cuda.empty_cache().
+EMPTY_CACHE = None
+
+
+@dataclass(slots=True)
+class Allocation:
+    """One request to the allocator, and where it came from."""
+
+    nbytes: int  # as requested, before rounding; never zero
+    category: str
+    step: int
+    phase: str
+    module: str
+    op: str
+    tick: int  # the number of the op that asked, shared by its outputs and scratch
+    stream: int = 0
+
+
+@dataclass(frozen=True)
+class MemoryTrace:
+    """An event `i` makes `allocations[i]` and `~i` frees it; plain integers keep long jobs fast."""
+
+    allocations: Sequence[Allocation]
+    events: Sequence[int | None]
+    allocator: str = ""  # a PYTORCH_CUDA_ALLOC_CONF string
+    limit_bytes: int | None = None  # the most that the allocator may reserve
