@@ -1,0 +1,75 @@
+"""Wording that several views share."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from fxsize.render.document import Bullets, Document, Heading, Table
+from fxsize.results.base import Note
+from fxsize.results.budget import Budget, Moment
+from fxsize.units import format_bytes
+
+
+def verdict(budget: Budget) -> str:
+    """The answer in a sentence or two: the peak, and whether the job fits."""
+    peak = f"Peak {format_bytes(budget.peak_bytes)}"
+    if budget.fits is None or budget.capacity_bytes is None or budget.headroom_bytes is None:
+        if budget.device == "cpu":
+            return f"{peak} on the CPU."
+        return f"{peak} allocated, {format_bytes(budget.total_bytes)} in all on a CUDA device of no stated size."
+    needs = f"{peak} allocated, {format_bytes(budget.total_bytes)} in all of {format_bytes(budget.capacity_bytes)}"
+    room = format_bytes(abs(budget.headroom_bytes))
+    if not budget.fits:
+        short = f", {room} too much" if budget.headroom_bytes < 0 else ""
+        where = f" It runs out {place(budget.out_of_memory_at)}." if budget.out_of_memory_at else ""
+        return f"Does not fit on {budget.device}. {needs}{short}.{where}"
+    if budget.tight:
+        return f"Fits on {budget.device}, but it is tight. {needs}: the {room} to spare is within the measured error."
+    return f"Fits on {budget.device}. {needs}, with {room} to spare."
+
+
+def place(moment: Moment) -> str:
+    """Where in the job, as words that follow a verb: "in step 2's backward pass, at mm in layers.3.mlp"."""
+    phases = {"forward": "forward pass", "backward": "backward pass", "optimizer": "optimizer update"}
+    phase = phases.get(moment.phase, moment.phase)
+    when = f"in step {moment.step}'s {phase}" if moment.step else f"during {phase}"
+    where = " ".join(filter(None, (moment.op and f"at {moment.op}", moment.module and f"in {moment.module}")))
+    return f"{when}, {where}" if where else when
+
+
+def notes_section(notes: Iterable[Note]) -> Document:
+    """Every assumption, with its stable code and where in the user's code it arose. Nothing if there is none."""
+    items = [
+        f"{' '.join(note.message.split())} [{', '.join(filter(None, (note.code, note.location)))}]" for note in notes
+    ]
+    return [Heading("Assumptions"), Bullets(list(dict.fromkeys(items)))] if items else []
+
+
+def settings_section(model_name: str, device: str, mode: str, settings: Mapping[str, str]) -> Document:
+    job = {"model": model_name, "device": device, "mode": mode, **settings}
+    return [Heading("Job"), Table((), [(label(name), value) for name, value in job.items()], "ll")]
+
+
+def label(key: str) -> str:
+    """A key such as "optimizer_state" as the start of a row: "Optimizer state"."""
+    return key[:1].upper() + key[1:].replace("_", " ")
+
+
+def share(part: int, whole: int) -> str:
+    if not part or not whole:
+        return ""
+    return "<0.1%" if part * 1000 < whole else f"{part / whole:.1%}"
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def format_flops(flops: int) -> str:
+    """A count with a decimal prefix: "8.18 G"."""
+    for prefix, size in (("E", 10**18), ("P", 10**15), ("T", 10**12), ("G", 10**9), ("M", 10**6), ("k", 10**3)):
+        if flops >= size:
+            return f"{flops / size:,.2f} {prefix}"
+    return str(flops)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
