@@ -18,10 +18,10 @@ _STAND_IN = re.compile("x+")
 
 def text_table(table: Table, width: int) -> str:
     """`table` within `width` columns. Text wraps; where that is not enough, later columns continue underneath."""
-    lines = [[printable(cell) for cell in row] for row in ([table.headers] if table.headers else []) + list(table.rows)]
+    lines = _printable_lines(table)
     if not lines:
         return ""
-    natural = [max(width_of(line[column]) for line in lines) for column in range(len(table.align))]
+    natural = _column_widths(lines)
     least = [min(size, _NARROWEST) if side == "l" else size for size, side in zip(natural, table.align, strict=True)]
     parts = []
     for columns in _column_groups(least, width):
@@ -30,6 +30,19 @@ def text_table(table: Table, width: int) -> str:
         align = "".join(table.align[column] for column in columns)
         parts.append(_lay_out(cells, widths, align, ruled=bool(table.headers)))
     return "\n\n".join(parts)
+
+
+def natural_width(table: Table) -> int:
+    """The columns that `table` takes where nothing wraps."""
+    return _span(_column_widths(_printable_lines(table)))
+
+
+def _printable_lines(table: Table) -> list[list[str]]:
+    return [[printable(cell) for cell in row] for row in ([table.headers] if table.headers else []) + list(table.rows)]
+
+
+def _column_widths(lines: Sequence[Sequence[str]]) -> list[int]:
+    return [max(map(width_of, column)) for column in zip(*lines, strict=True)]
 
 
 def _span(widths: Sequence[int]) -> int:
@@ -59,7 +72,7 @@ def _lay_out(cells: Sequence[Sequence[str]], widths: Sequence[int], align: str, 
         [cell[line] if line < len(cell) else "" for cell in row] for row in rows for line in range(max(map(len, row)))
     ]
     if ruled:
-        lines.insert(max(map(len, rows[0])), ["-" * max(map(width_of, column)) for column in zip(*lines, strict=True)])
+        lines.insert(max(map(len, rows[0])), ["-" * size for size in _column_widths(lines)])
     stand_ins = [["x" * width_of(cell) for cell in line] for line in lines]
     laid_out = tabulate(stand_ins, tablefmt="plain", disable_numparse=True, colalign=_sides(align))
     texts = (cell for line in lines for cell in line if width_of(cell))

@@ -1,6 +1,7 @@
 """The result of `analyze`: one row for each op of the forward pass."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
@@ -120,6 +121,26 @@ class Analysis(Result):
     def graph_module(self) -> "torch.fx.GraphModule | None":
         """The traced graph, on a weightless copy. None for an analysis that was read from JSON."""
         return self._graph_module
+
+    def table(
+        self,
+        *,
+        depth: int | None = None,
+        columns: Sequence[str] | str | None = None,
+        sort: str | None = None,
+        min_bytes: int = 0,
+        top: int | None = None,
+        format: str = "text",
+    ) -> str:
+        """The op table as "text", "markdown" or "latex": a tree of modules, folded to `depth` levels if given.
+
+        `columns` follow the name: target, input_shape, shape, dtype, kernel_size, output_bytes, allocated_bytes,
+        live_bytes, live_at_peak, params, param_share, trainable, flops, location. `sort` (a column of bytes, "params"
+        or "flops"; largest first), `min_bytes` and `top` each give a flat list in place of the tree.
+        """
+        from fxsize.render.op_table import op_table_text
+
+        return op_table_text(self, depth=depth, columns=columns, sort=sort, min_bytes=min_bytes, top=top, format=format)
 
     def to_networkx(self) -> "networkx.DiGraph":
         """A DAG of inputs, ops and outputs, with shape, dtype and bytes on the edges."""

@@ -1,8 +1,10 @@
 """Wording that several views share."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from fxsize.render.document import Bullets, Document, Heading, Table
+from fxsize.results.analysis import TensorInfo
 from fxsize.results.base import Note
 from fxsize.results.budget import Budget, Moment
 from fxsize.units import format_bytes
@@ -61,6 +63,17 @@ def share(part: int, whole: int) -> str:
 
 def format_shape(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
+
+
+def format_shapes(tensors: Sequence[TensorInfo]) -> str:
+    """The first few shapes, with repeats counted: "8x64 (3), 8x10 and 5 more"."""
+    shapes = list(Counter(tensor.shape for tensor in tensors).items())
+    text = ", ".join(format_shape(shape) + (f" ({count})" if count > 1 else "") for shape, count in shapes[:2])
+    return f"{text} and {sum(count for _, count in shapes[2:])} more" if shapes[2:] else text
+
+
+def format_dtypes(tensors: Sequence[TensorInfo]) -> str:
+    return ", ".join(dict.fromkeys(tensor.dtype for tensor in tensors))
 
 
 def format_flops(flops: int) -> str:

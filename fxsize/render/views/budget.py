@@ -1,0 +1,101 @@
+"""What a budget says: the verdict, where the memory goes, then the job and its assumptions."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from fxsize.render.document import Document, Heading, Paragraph, Table
+from fxsize.render.views.common import counted, label, notes_section, place, settings_section, share, verdict
+from fxsize.results.budget import Budget, Moment
+from fxsize.units import format_bytes
+
+_MOST_MODULES = 8
+_LARGEST_GROUP = 0.25  # of the peak; a module that holds more is shown as its children
+_NO_MODULE = "(top level)"
+
+
+def describe(result: Budget) -> Document:
+    peak = Moment(result.peak_step, result.peak_phase, result.peak_module, result.peak_op)
+    return [
+        Paragraph(verdict(result), strong=True),
+        *([] if result.device == "cpu" else [_device_memory(result)]),
+        Heading("At the peak"),
+        _breakdown(result),
+        Paragraph(f"The peak comes {place(peak)}."),
+        *_modules(result),
+        Heading("On disk"),
+        _files(result),
+        *settings_section(result.model_name, result.device, result.mode, result.settings),
+        *notes_section(result.notes),
+    ]
+
+
+def _device_memory(result: Budget) -> Table:
+    cached = format_bytes(result.reserved_bytes - result.peak_bytes)
+    rows = [
+        ("Allocated", result.peak_bytes, "tensors and workspaces: max_memory_allocated()"),
+        ("Reserved", result.reserved_bytes, f"adds {cached} of cached blocks: max_memory_reserved()"),
+        ("Total", result.total_bytes, f"adds {format_bytes(result.context_bytes)} of CUDA context: nvidia-smi"),
+    ]
+    if result.capacity_bytes is not None and result.headroom_bytes is not None:
+        rows.append(("Capacity", result.capacity_bytes, f"usable on {result.device}"))
+        rows.append(("Headroom", result.headroom_bytes, "capacity less the total"))
+    return Table((), [(name, format_bytes(size), meaning) for name, size, meaning in rows], "lrl")
+
+
+def _breakdown(result: Budget) -> Table:
+    sizes = [*((label(category), size) for category, size in result.breakdown.items()), ("Peak", result.peak_bytes)]
+    return Table((), [(name, format_bytes(size), share(size, result.peak_bytes)) for name, size in sizes], "lrr")
+
+
+def _modules(result: Budget) -> Document:
+    group_of = _roll_up(result.by_module)
+    sizes: Counter[str] = Counter()
+    for path, size in result.by_module.items():
+        sizes[group_of[path]] += size
+    categories: dict[str, Counter[str]] = defaultdict(Counter)
+    for holding in result.held:
+        categories[group_of.get(holding.module, "")][holding.category] += holding.bytes
+
+    ranked = [(group, size) for group, size in sizes.most_common() if size]
+    shown = ranked if len(ranked) <= _MOST_MODULES + 1 else ranked[:_MOST_MODULES]
+    rows = [(group or _NO_MODULE, size, _largest_category(categories[group])) for group, size in shown]
+    if rest := ranked[len(shown) :]:
+        others = sum((categories[group] for group, _ in rest), Counter[str]())
+        rows.append((f"({len(rest):,} others)", sum(size for _, size in rest), _largest_category(others)))
+    cells = [(name, format_bytes(size), share(size, result.peak_bytes), most) for name, size, most in rows]
+    table = Table(("Module", "Held", "Share", "Largest part"), cells, "lrrl")
+    return [Heading("Modules that hold most"), table] if rows else []
+
+
+def _largest_category(categories: Counter[str]) -> str:
+    return "".join(f"{name.replace('_', ' ')}, {format_bytes(size)}" for name, size in categories.most_common(1))
+
+
+def _roll_up(by_module: Mapping[str, int]) -> dict[str, str]:
+    """The row that each path is counted in: its outermost module that holds no more than a fair part of the peak."""
+    lineages = {path: _lineage(path) for path in by_module}
+    totals: Counter[str] = Counter()
+    for path, size in by_module.items():
+        for holder in lineages[path]:
+            totals[holder] += size
+    limit = sum(by_module.values()) * _LARGEST_GROUP
+    opened = {holder for path in by_module for holder in lineages[path][:-1] if totals[holder] > limit}
+    return {
+        path: next((holder for holder in lineage if holder not in opened), f"{path} (its own ops)")
+        for path, lineage in lineages.items()
+    }
+
+
+def _lineage(path: str) -> list[str]:
+    parts = path.split(".")
+    return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
+
+
+def _files(result: Budget) -> Table:
+    parameters = counted(result.total_params, "parameter")
+    if result.mode == "train" and result.trainable_params != result.total_params:
+        parameters += f", {result.trainable_params:,} trainable"
+    rows = [("Weights", format_bytes(result.weights_file_bytes), f"the state dict: {parameters}")]
+    if result.checkpoint_file_bytes is not None:
+        rows.append(("Checkpoint", format_bytes(result.checkpoint_file_bytes), "the weights and the optimizer's state"))
+    return Table((), rows, "lrl")
