@@ -13,7 +13,7 @@ XMEM = "the measurements published with xMem"
 class Row(NamedTuple):
     name: str
     sold_as_gb: int
-    memory_bytes: int  # total_memory; it varies with the driver, and this is the least that the source shows
+    memory_bytes: int  # total_memory; it varies with the driver, and this is the low end on default settings
     capability: tuple[int, int]
     multiprocessors: int
     source: str  # of memory_bytes
