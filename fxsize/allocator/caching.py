@@ -48,6 +48,9 @@ class CachingAllocator:
             pools[stream] = Pool(stream, small)
         return pools[stream]
 
+    def pools(self) -> list[Pool]:
+        return [*self._large_pools.values(), *self._small_pools.values()]
+
     def allocate(self, nbytes: int, stream: int = 0) -> Block:
         settings = self._settings
         size = self._round_to_division(nbytes) if settings.power2_divisions else -(-nbytes // MIN_BLOCK) * MIN_BLOCK
@@ -71,7 +74,7 @@ class CachingAllocator:
 
     def empty_cache(self) -> None:
         """Give the driver every segment, or every page of an expandable one, that is wholly free."""
-        for pool in (*self._large_pools.values(), *self._small_pools.values()):
+        for pool in self.pools():
             candidates = sorted(
                 (block.size, block.address, block) for block in pool.freed_lately if block.state is FREE
             )

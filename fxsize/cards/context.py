@@ -18,6 +18,6 @@ def _threads_per_multiprocessor(capability: tuple[int, int]) -> int:
     """As CUDA_MAX_THREADS_PER_SM in torch's torch/headeronly/macros/Macros.h."""
     if capability == (7, 5):
         return 1024
-    if (8, 6) <= capability < (9, 0) or capability >= (11, 0):
+    if (8, 6) <= capability < (9, 0) or capability[0] == 12:
         return 1536
     return 2048
