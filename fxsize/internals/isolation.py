@@ -1,0 +1,70 @@
+"""Running a job in a thread of its own.
+
+Torch keeps grad mode, autocast, the default device and its mode stacks for each thread. A new thread starts clean
+whatever the caller has entered, takes its changes with it, and cannot be hit by Ctrl-C halfway through a clean-up.
+"""
+
+import contextvars
+import random
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1  # a wait without a timeout cannot be interrupted on Windows
+_GRACE_SECONDS = 10.0
+
+
+class Cancelled(BaseException):
+    """Ends a job whose caller was interrupted."""
+
+
+class Worker(threading.Thread):
+    cancelled = False
+
+
+def run_isolated(job: Callable[[Worker], T]) -> T:
+    """Run `job`, which should raise Cancelled soon after its worker's `cancelled` is set."""
+    outcome: dict[str, Any] = {}
+    finished = threading.Event()
+
+    def work() -> None:
+        try:
+            outcome["value"] = job(worker)
+        except BaseException as error:
+            outcome["error"] = error
+        finally:
+            finished.set()
+
+    worker = Worker(target=contextvars.copy_context().run, args=(work,), name="fxsize", daemon=True)
+    restore_random_state = _save_random_state()
+    try:
+        worker.start()
+        while not finished.wait(_POLL_SECONDS):
+            pass
+    finally:
+        worker.cancelled = True
+        if worker.ident is not None and finished.wait(_GRACE_SECONDS):
+            worker.join()
+        restore_random_state()
+    if "error" in outcome:
+        raise outcome.pop("error")
+    return outcome.pop("value")
+
+
+def _save_random_state() -> Callable[[], None]:
+    """Python's and NumPy's generators are process-wide: rewinding them is safe only if no other thread may draw."""
+    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.current_thread()):
+        return lambda: None
+    numpy_random = sys.modules.get("numpy.random")
+    python_state = random.getstate()
+    numpy_state = numpy_random and numpy_random.get_state()
+
+    def restore() -> None:
+        random.setstate(python_state)
+        if numpy_random:
+            numpy_random.set_state(numpy_state)
+
+    return restore

@@ -1,0 +1,104 @@
+"""Python kernels that only one thread sees, above autograd.
+
+They reach inside torch's own modules, TorchScript and recomputation, which a TorchFunctionMode does not. They sit on
+two dispatch keys that no tensor and no other thread carries, so real work elsewhere never enters them.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from fxsize.internals.ops import find_op
+from fxsize.internals.private import require, without_function_modes
+
+# Called with the operator, and then its arguments.
+Kernel = Callable[..., Any]
+
+_parse_key = require("torch._C:_parse_dispatch_key")
+_set_included = require("torch._C:_dispatch_tls_set_dispatch_key_included")
+_KeySet = require("torch._C:DispatchKeySet")
+_excluding = require("torch._C:_ExcludeDispatchKeyGuard")
+_without_dispatch_modes = require("torch._C:_DisableTorchDispatch")
+_lock = threading.Lock()
+
+
+class KernelLayer:
+    """The kernels on one dispatch key. They stay registered for as long as any thread uses the layer."""
+
+    def __init__(self, key_name: str) -> None:
+        self._key_name = key_name
+        self._key = _parse_key(key_name)
+        self.keys = _KeySet(self._key)
+        self._users = 0
+        self._libraries: dict[str, torch.library.Library] = {}
+        self._registered: set[str] = set()
+        self._thread = threading.local()
+
+    @contextlib.contextmanager
+    def using(self, kernels: Mapping[str, Kernel]) -> Iterator[None]:
+        """Give this thread its kernels, by operator name. They run while the layer is switched on."""
+        self._thread.kernels = kernels
+        try:
+            with _lock:
+                self._users += 1
+                self._register(kernels)
+            yield
+        finally:
+            self.switch(False)
+            del self._thread.kernels
+            with _lock:
+                self._users -= 1
+                if not self._users:
+                    self._unregister()
+
+    def switch(self, on: bool) -> None:
+        _set_included(self._key, on)
+
+    def bypassed(self) -> contextlib.AbstractContextManager[None]:
+        return _excluding(self.keys)
+
+    def _register(self, kernels: Mapping[str, Kernel]) -> None:
+        if not self._libraries:
+            self._library("_").fallback(torch.library.fallthrough_kernel, self._key_name)
+        for name in kernels.keys() - self._registered:
+            op = find_op(name)
+            if op is not None:
+                namespace, _, short_name = name.partition("::")
+                self._library(namespace).impl(short_name, functools.partial(self._run, name, op), self._key_name)
+                self._registered.add(name)
+
+    def _library(self, namespace: str) -> torch.library.Library:
+        if namespace not in self._libraries:
+            self._libraries[namespace] = torch.library.Library(namespace, "IMPL")
+        return self._libraries[namespace]
+
+    def _unregister(self) -> None:
+        while self._libraries:
+            self._libraries.popitem()[1]._destroy()
+        self._registered.clear()
+
+    def _run(self, name: str, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kernel = self._thread.kernels.get(name)
+        with without_function_modes():
+            if kernel is not None:
+                return kernel(op, *args, **kwargs)
+            with self.bypassed():  # registered by another thread, for another device
+                return op(*args, **kwargs)
+
+
+# In dispatch order: casts come before the choice of kernel, as they do on a device.
+AUTOCAST_LAYER = KernelLayer("TESTING_ONLY_GenericMode")
+CHOICE_LAYER = KernelLayer("TESTING_ONLY_GenericWrapper")
+
+_SIMULATION_KEYS = AUTOCAST_LAYER.keys | CHOICE_LAYER.keys | _KeySet(_parse_key("AutocastCPU"))
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Step outside the simulation: ops run as written, unrecorded, and without gradients."""
+    with without_function_modes(), _without_dispatch_modes(), _excluding(_SIMULATION_KEYS), torch.no_grad():
+        yield

@@ -1,0 +1,47 @@
+"""Entering torch's dispatch and function modes without touching process-wide flags."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fxsize.internals.private import require
+
+_push_dispatch_mode = require("torch._C:_push_on_torch_dispatch_stack")
+_pop_dispatch_mode = require("torch._C:_pop_torch_dispatch_stack")
+_function_mode_count = require("torch._C:_len_torch_function_stack")
+_function_mode_at = require("torch._C:_get_function_stack_at")
+_DeviceContext = require("torch.utils._device:DeviceContext")
+
+
+class DispatchMode(TorchDispatchMode):
+    """A TorchDispatchMode that two threads can enter and leave in any order."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # spares a wrapper on every op; nothing is compiled in a simulation
+
+    def __enter__(self) -> Any:
+        _push_dispatch_mode(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _pop_dispatch_mode(None)
+
+
+def function_modes() -> list[Any]:
+    return [_function_mode_at(position) for position in range(_function_mode_count())]
+
+
+def default_device() -> torch.device | None:
+    """The device of an enclosing `with torch.device(...)`."""
+    return next((mode.device for mode in function_modes() if isinstance(mode, _DeviceContext)), None)
+
+
+@contextlib.contextmanager
+def reentered(mode: Any) -> Iterator[None]:
+    """Make a function mode active inside a call that it is handling itself."""
+    with contextlib.nullcontext() if mode in function_modes() else mode:
+        yield

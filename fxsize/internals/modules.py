@@ -1,0 +1,68 @@
+"""The private side of nn.Module: watching calls, and copying TorchScript modules."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxsize.internals.private import require
+
+CompiledModule = require("torch._dynamo.eval_frame:OptimizedModule")
+
+# `Module.__call__` runs this attribute, which `Module.compile` sets, in place of the hooks and forward.
+CALL_OVERRIDE = "_compiled_call_impl"
+
+# Called with the module's path, the module, the call to make, and its arguments.
+CallWatcher = Callable[[str, nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+@contextlib.contextmanager
+def watching_calls(modules: Mapping[str, nn.Module], watcher: CallWatcher) -> Iterator[None]:
+    """Route each module's calls through `watcher`. Unlike hooks, this covers TorchScript and changes no code path."""
+
+    def route(path: str, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return watcher(path, module, call, args, kwargs)
+
+    before = [(module, vars(module).get(CALL_OVERRIDE)) for module in modules.values()]
+    try:
+        for path, (module, outer) in zip(modules, before, strict=True):
+            vars(module)[CALL_OVERRIDE] = functools.partial(route, path, module, outer or module._call_impl)
+        yield
+    finally:
+        for module, outer in before:
+            if outer is None:
+                vars(module).pop(CALL_OVERRIDE, None)
+            else:
+                vars(module)[CALL_OVERRIDE] = outer
+
+
+def own_parameters(module: nn.Module) -> list[torch.Tensor]:
+    return [parameter for _, parameter in module._parameters.items() if parameter is not None]
+
+
+def own_buffers(module: nn.Module) -> list[torch.Tensor]:
+    return [buffer for _, buffer in module._buffers.items() if buffer is not None]
+
+
+def copy_script_module(module: Any, copy_member: Callable[[Any], Any]) -> nn.Module:
+    """A TorchScript module that shares its code with `module`, and holds `copy_member` of each child and tensor."""
+    replica = getattr(module, "_actual_script_module", module)._replicate_for_data_parallel()
+    for name, child in module._modules.items():
+        replica._modules[name] = copy_member(child)
+    for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+        replica._c.setattr(name, copy_member(tensor))
+    return replica
+
+
+def packed_bytes(packed: Any) -> int:
+    """The size of the tensors in an opaque C++ object, such as packed int8 weights."""
+    if isinstance(packed, torch.Tensor):
+        return packed.numel() * packed.element_size()
+    if isinstance(packed, (tuple, list)):
+        return sum(map(packed_bytes, packed))
+    if isinstance(packed, torch.ScriptObject) and packed._has_method("__getstate__"):  # type: ignore[attr-defined]
+        return packed_bytes(packed.__getstate__())  # type: ignore[attr-defined]
+    return 0

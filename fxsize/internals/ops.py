@@ -1,0 +1,85 @@
+"""What the dispatcher knows about an operator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fxsize.internals.private import OpOverload, require
+
+_has_kernel = require("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_COMPOSITE = require("torch._C:DispatchKey").CompositeImplicitAutograd
+
+
+def find_op(name: str) -> Any | None:
+    """The overload named "aten::sum.dim_IntList" or "aten::mm", or None where this torch lacks it."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    op = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
+    return op if isinstance(op, OpOverload) else None
+
+
+def run_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run the C++ code that expresses `op` through other operators."""
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+class Operator:
+    """One overload's schema, read once."""
+
+    def __init__(self, overload: Any) -> None:
+        schema = overload._schema
+        self.overload = overload
+        self.call = overload._op
+        self.full_name: str = overload.name()  # "aten::sum.dim_IntList"
+        self.family: str = schema.name  # "aten::sum"
+        self.name: str = schema.name.partition("::")[2]  # "sum"
+        self.is_view: bool = overload.is_view
+        self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
+        self.reads_values = bool({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(overload.tags))
+        self.changes_layout = torch.Tag.inplace_view in overload.tags
+        self.is_composite = self._has(_COMPOSITE) and not self._has("CPU") and not self._has("Meta")
+        self.returns_nothing = not schema.returns
+        self._arguments = schema.arguments
+        self.written = [
+            (position, argument.name)
+            for position, argument in enumerate(schema.arguments)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        ]
+        self.has_out_argument = any(argument.is_out for argument in schema.arguments)
+
+    def _has(self, key: Any) -> bool:
+        try:
+            return bool(_has_kernel(self.full_name, key))
+        except RuntimeError:  # TorchScript's prim ops are unknown to the dispatcher
+            return False
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Every argument under its schema name, with defaults filled in."""
+        return {
+            argument.name: args[position] if position < len(args) else kwargs.get(argument.name, argument.default_value)
+            for position, argument in enumerate(self._arguments)
+        }
+
+    def written_arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """The arguments that the call changes, with lists flattened."""
+        written: list[Any] = []
+        for position, name in self.written:
+            argument = args[position] if position < len(args) else kwargs.get(name)
+            if type(argument) is list:
+                written += argument
+            elif argument is not None:
+                written.append(argument)
+        return written
+
+    def with_generator(self) -> Any | None:
+        """This overload, or its twin, that takes a `generator`."""
+        names = [argument.name for argument in self._arguments]
+        if "generator" in names:
+            return self.overload
+        packet = self.overload.overloadpacket
+        for overload in (getattr(packet, name) for name in packet.overloads()):
+            others = overload._schema.arguments
+            if len(others) == len(names) + 1 and [other.name for other in others if other.name != "generator"] == names:
+                return overload
+        return None

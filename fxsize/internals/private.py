@@ -1,0 +1,73 @@
+"""The private torch names that fxsize uses, looked up once so that a missing one gives a clear error."""
+
+import importlib
+import pkgutil
+import warnings
+from typing import Any
+
+import torch
+
+from fxsize.errors import TorchVersionError
+
+OLDEST_TESTED = (2, 11)
+NEWEST_TESTED = (2, 16)
+
+
+def release_of(version: str) -> tuple[int, int]:
+    major, minor = version.split(".")[:2]
+    return int(major), int(minor)
+
+
+TORCH_RELEASE = release_of(torch.__version__)
+_TESTED = "{}.{} to {}.{}".format(*OLDEST_TESTED, *NEWEST_TESTED)
+
+if TORCH_RELEASE > NEWEST_TESTED:
+    warnings.warn(
+        f"fxsize is tested with torch {_TESTED}, and this is {torch.__version__}. "
+        "Check a figure with fxsize.measure before you rely on it.",
+        stacklevel=2,
+    )
+
+
+def require(name: str) -> Any:
+    """The object at a dotted name such as "torch._C._storage_address"."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError) as error:
+        raise TorchVersionError(
+            f"torch {torch.__version__} has no {name}, which fxsize needs. "
+            f"Install torch {_TESTED}, or upgrade fxsize."
+        ) from error
+
+
+# Optimizers import this on first use, and an import inside a simulation would be simulated too.
+importlib.import_module("torch._dynamo")
+
+OpOverload = require("torch._ops:OpOverload")
+storage_address = require("torch._C:_storage_address")
+current_autograd_node = require("torch._C:_current_autograd_node")
+next_sequence_number = require("torch._C._autograd:_get_sequence_nr")
+without_function_modes = require("torch._C:DisableTorchFunction")
+factory_functions = require("torch.utils._device:_device_constructors")
+parse_to_arguments = require("torch._C._nn:_parse_to")
+is_wrapper_subclass = require("torch.utils._python_dispatch:is_traceable_wrapper_subclass")
+make_subclass = require("torch:Tensor._make_subclass")
+make_sparse_coo = require("torch:_sparse_coo_tensor_with_dims_and_tensors")
+
+
+def sequence_number(node: Any) -> int:
+    """When an autograd node was made, on the clock of `next_sequence_number`."""
+    return node._sequence_nr()
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The dense tensors that hold a sparse one."""
+    if tensor.layout == torch.sparse_coo:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()

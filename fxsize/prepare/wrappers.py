@@ -1,0 +1,78 @@
+"""Wrappers that change where or how a model runs. A copy keeps their module paths and runs what they wrap."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from fxsize.internals.modules import CompiledModule
+from fxsize.results.base import Note
+
+WRAPPER_NOTES = {
+    note.code: note
+    for note in (
+        Note(
+            "compiled-as-eager",
+            "torch.compile is not modelled: the model runs as eager code. Compiled code usually saves fewer "
+            "activations, and CUDA graphs reserve more.",
+        ),
+        Note(
+            "data-parallel-unwrapped",
+            "DataParallel is taken off: the figures are for the whole batch on one device.",
+        ),
+        Note(
+            "ddp-unwrapped",
+            'DistributedDataParallel is taken off, with its gradient buckets. Pass parallel="ddp" and world_size to '
+            "count them.",
+        ),
+    )
+}
+
+_WRAPPERS = (
+    (CompiledModule, "_orig_mod", "compiled-as-eager"),
+    (nn.DataParallel, "module", "data-parallel-unwrapped"),
+    (nn.parallel.DistributedDataParallel, "module", "ddp-unwrapped"),
+)
+
+
+class Unwrapped(nn.Module):
+    """Stands where a wrapper stood, and calls its one child."""
+
+    def __init__(self, child_name: str, child: nn.Module, code: str) -> None:
+        super().__init__()
+        self.add_module(child_name, child)
+        self.code = code
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if "_modules" not in vars(self):
+                raise
+            return getattr(next(self.children()), name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return next(self.children())(*args, **kwargs)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+def unwrap(module: nn.Module, copy: Callable[[nn.Module], nn.Module]) -> Unwrapped | None:
+    """A stand-in for `module` around a copy of its child, if it is a wrapper."""
+    for kind, child_name, code in _WRAPPERS:
+        if isinstance(module, kind):
+            stand_in = Unwrapped(child_name, copy(getattr(module, child_name)), code)
+            stand_in.training = module.training
+            return stand_in
+    return None
+
+
+def innermost(model: nn.Module) -> nn.Module:
+    while isinstance(model, Unwrapped):
+        model = next(model.children())
+    return model
