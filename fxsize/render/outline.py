@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from fxsize.errors import OptionError
 from fxsize.results.analysis import Analysis, ModuleInfo, Op, TensorInfo
@@ -155,6 +156,20 @@ class Outline:
             kernel_size=single.kernel_size if single else None,
             location=single.location if single else None,
         )
+
+    def columns(self, span: Span, totals: Totals) -> dict[str, Any]:
+        """The attributes of an `Op` that are single values, for an op or a closed module alike."""
+        op = self.analysis.ops[span.start] if span.kind == "op" else None
+        only = totals.outputs[0] if len(totals.outputs) == 1 else None
+        return {
+            "name": op.name if op else span.module,
+            "module": span.module,
+            "target": span.target,
+            "call": op.call if op else "module",
+            "shape": only and only.shape,
+            "dtype": only and only.dtype,
+            **{name: value for name, value in vars(totals).items() if name not in ("inputs", "outputs")},
+        }
 
     def _escaping(self, span: Span) -> tuple[TensorInfo, ...]:
         ops, last_reads = self.ops(span), self._last_reads

@@ -6,13 +6,23 @@ from collections.abc import Iterator
 
 # Controls, line and paragraph separators, bidirectional overrides, and what UTF-8 or XML cannot encode.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_UNSTORABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _WORDS = re.compile(r" *[^ ]+")
 _PARTS = re.compile(r"[^./,]+[./,]*|[./,]+")
 
 
 def printable(text: str) -> str:
     r"""`text` on one line, with each control character spelled as Python would: "\n", "\x1b"."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
+    return _UNPRINTABLE.sub(_spell, text)
+
+
+def storable(text: str) -> str:
+    """As `printable`, for a data format, which can keep newlines and tabs as they are."""
+    return _UNSTORABLE.sub(_spell, str(text))
+
+
+def _spell(match: re.Match[str]) -> str:
+    return ascii(match.group())[1:-1]
 
 
 def width_of(text: str) -> int:

@@ -1,0 +1,1 @@
+"""An analysis as a graph, in the formats of other tools."""

@@ -1,0 +1,32 @@
+"""The tensors that pass between the leaves of a folded outline."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from fxsize.results.analysis import Analysis, Edge, TensorInfo
+
+Node = TypeVar("Node", bound=Hashable)
+
+
+def links(
+    analysis: Analysis, node_of: Mapping[str, Node], output_nodes: Sequence[Node]
+) -> dict[tuple[Node, Node], list[TensorInfo]]:
+    """The tensors from each node to each other one.
+
+    `node_of` gives the node that holds each input and op, and `output_nodes` the node for each of the model's outputs.
+    """
+    made = {item.name: Counter([item.tensor]) for item in analysis.inputs}
+    made.update((op.name, Counter(op.outputs)) for op in analysis.ops)
+    readers: list[tuple[Node, Iterable[Edge]]] = [(node_of[op.name], op.inputs) for op in analysis.ops]
+    readers += [(node, [edge]) for node, edge in zip(output_nodes, analysis.outputs, strict=True)]
+
+    crossing: dict[tuple[Node, Node], Counter[Edge]] = defaultdict(Counter)
+    for reader, edges in readers:
+        for edge, reads in Counter(edges).items():
+            if edge.source in node_of and node_of[edge.source] != reader:
+                # x + x reads one tensor twice, while cat(chunk(x)) reads several that look alike.
+                tensors = min(reads, made[edge.source][edge.tensor] or 1)
+                seen = crossing[node_of[edge.source], reader]
+                seen[edge] = max(seen[edge], tensors)
+    return {pair: [edge.tensor for edge in edges.elements()] for pair, edges in crossing.items()}
