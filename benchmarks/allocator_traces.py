@@ -18,10 +18,11 @@ from tabulate import tabulate
 
 from fxsize.allocator.blocks import USED, Block
 from fxsize.allocator.caching import CachingAllocator
-from fxsize.allocator.replay import replay
+from fxsize.allocator.replay import allocator_for
 from fxsize.allocator.settings import parse_settings
-from fxsize.results.trace import Allocation, MemoryTrace
+from fxsize.results.trace import MemoryTrace
 
+PIB = 1 << 50
 GROWS = ("segment_alloc", "segment_map")
 SHRINKS = ("segment_free", "segment_unmap")
 
@@ -42,18 +43,18 @@ def settings_of(recording):
     return (recording["allocator_settings"] or {}).get("PYTORCH_CUDA_ALLOC_CONF", "")
 
 
-def restore(allocator, segments):
-    """Put an empty allocator into a recorded state, and return the blocks in use by address."""
+def restore(allocator, segments, shift=0):
+    """Put an empty allocator into a recorded state, and return the blocks in use by their recorded address."""
     live = {}
     for segment in segments:
         pool = allocator.pool(segment["stream"], segment["pool"] == "small")
-        rest = Block(pool, segment["addr"], segment["size"], USED)
-        used = {address: size for address, size, _ in segment["blocks"]}
+        rest = Block(pool, segment["addr"] + shift, segment["size"], USED)
+        used = {address + shift: size for address, size, _ in segment["blocks"]}
         edges = sorted({rest.address, rest.address + rest.size, *used, *(a + size for a, size in used.items())})
         pieces = [rest.cut(end - start, USED) for start, end in pairwise(edges[:-1])] + [rest]
         for block in pieces:
             if block.address in used:
-                live[block.address] = block
+                live[block.address - shift] = block
             else:
                 pool.give_back(block)
         allocator.reserved_bytes += segment["size"]
@@ -114,19 +115,20 @@ def follow(recording):
 
 
 def blind_error(recording, ties):
-    """The error in peak reserved memory of `replay`, which knows no address, on a recording that starts empty."""
-    allocations, events, index_at = [], [], {}
+    """The error in peak reserved memory when new segments are placed as in a prediction, not as recorded."""
+    allocator = allocator_for(MemoryTrace([], [], settings_of(recording)), ties)
+    # Segments from before the recording are older than any new one.
+    live = restore(allocator, recording["initial_segments"], shift=-PIB if ties == "oldest" else PIB)
+    peak = allocator.reserved_bytes
     for action, address, size, stream in recording["events"]:
         if action == "alloc":
-            index_at[address] = len(allocations)
-            events.append(len(allocations))
-            allocations.append(Allocation(size, "", 0, "", "", "", len(allocations), stream))
+            live[address] = allocator.allocate(size, stream)
+            peak = max(peak, allocator.reserved_bytes)
         elif action == "free_completed":
-            events.append(~index_at.pop(address))
+            allocator.free(live.pop(address))
         elif action in SHRINKS:
-            events.append(None)
-    result = replay(MemoryTrace(allocations, events, settings_of(recording)), ties=ties)
-    return f"{result.reserved_bytes / recording['peak_reserved'] - 1:+.2%}"
+            allocator.empty_cache()
+    return f"{peak / recording['peak_reserved'] - 1:+.2%}"
 
 
 def falling_addresses(recording):
@@ -153,14 +155,13 @@ def main(arguments=None):
         kind = "expandable_segments" if parse_settings(settings_of(recording)).expandable_segments else "plain"
         totals[kind] = [a + b for a, b in zip(totals[kind], [not outcome.mismatch, 1, *counts], strict=True)]
         falling += falling_addresses(recording)
-        if not recording["initial_segments"]:
-            blind.append([name, blind_error(recording, "oldest"), blind_error(recording, "newest")])
+        blind.append([name, blind_error(recording, "oldest"), blind_error(recording, "newest")])
 
     columns = ["allocations matched", "of", "growths", "releases"]
     print(tabulate(rows, ["recording", *columns, "result"]), end="\n\n")
     print(tabulate([[kind, *counts] for kind, counts in totals.items()], ["", "exact", "of", *columns]), end="\n\n")
-    print("Peak reserved memory, predicted from sizes alone:")
-    print(tabulate(blind, ["recording", "ties to the oldest", "ties to the newest"]), end="\n\n")
+    print("Peak reserved memory, without the driver's addresses:")
+    print(tabulate(blind, ["recording", "ties to the oldest", "ties to the newest"], disable_numparse=True), end="\n\n")
     print(f"{sum(falling)} of {len(falling)} new segments lie below the one before.")
     return int(any(row[-1] != "exact" for row in rows))
 

@@ -70,13 +70,14 @@ class Pool:
 
     def give_back(self, block: Block) -> None:
         """Make `block` free, merged with its free neighbours."""
+        free = self.free  # `remove` and `add` are written out, as this runs for half of all events
         for neighbour in (block.prev, block.next):
             if neighbour is not None and neighbour.state is FREE:
-                self.remove(neighbour)
+                del free[bisect_left(free, (neighbour.size, neighbour.address))]
                 self.freed_lately.discard(neighbour)
                 block.absorb(neighbour)
         block.state = FREE
-        self.add(block)
+        insort(free, (block.size, block.address, block))
         self.freed_lately.add(block)
 
     def add_gap(self, block: Block) -> None:

@@ -54,11 +54,12 @@ class CachingAllocator:
     def allocate(self, nbytes: int, stream: int = 0) -> Block:
         settings = self._settings
         size = self._round_to_division(nbytes) if settings.power2_divisions else -(-nbytes // MIN_BLOCK) * MIN_BLOCK
-        pool = self.pool(stream, size <= LARGEST_SMALL)
+        small = size <= LARGEST_SMALL
+        pool = (self._small_pools if small else self._large_pools).get(stream) or self.pool(stream, small)
         block = self._take_cached(pool, size) or self._take_new(pool, size)
 
         spare = block.size - size
-        if pool.small or settings.expandable_segments:
+        if small or settings.expandable_segments:
             split = spare >= MIN_BLOCK
         else:
             split = spare > LARGEST_SMALL and (settings.max_split_bytes is None or size < settings.max_split_bytes)

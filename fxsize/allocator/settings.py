@@ -58,7 +58,7 @@ class Settings:
 
 
 def parse_settings(text: str | None) -> Settings:
-    """The settings in `text`. Raises OptionError for whatever torch refuses or the simulation would get wrong."""
+    """The settings in `text`. Raises OptionError for bad ones and for those that are not simulated."""
     if text is None:
         return Settings()
     if not isinstance(text, str):
@@ -169,7 +169,8 @@ def _divisions(value: str) -> tuple[int, ...]:
         return (_power_of_two(value),) * _INTERVALS
     divisions = [0] * _INTERVALS
     last: int | None = None
-    for pair in filter(None, value[1:-1].split(",")):
+    pairs = value[1:-1].removesuffix(",")
+    for pair in pairs.split(",") if pairs else ():
         size, colon, count = pair.partition(":")
         if not colon:
             raise _bad_value("roundup_power2_divisions", value, "a power of two or a list such as [256:1,512:2,>:4]")

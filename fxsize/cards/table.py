@@ -60,7 +60,8 @@ def _rows_by_key() -> dict[str, list[Row]]:
     for row in ROWS:
         stems = {_key(spelling) for spelling in (row.name, row.name.removeprefix("rtx-"), *row.spellings)}
         size = f"{row.sold_as_gb}gb"
-        for key in sorted(stems | {stem + size for stem in stems if not stem.endswith(size)}):
+        sized = {stem if stem.endswith(size) else stem + size for stem in stems}
+        for key in sorted(stems | sized | {key.removesuffix("gb") for key in sized}):
             index.setdefault(key, []).append(row)
     return index
 
