@@ -38,8 +38,6 @@ def snapshot_bytes(trace: MemoryTrace, *, ties: Ties = "oldest") -> bytes:
     snapshot = {
         "segments": segments,
         "device_traces": [history.entries],
-        # The viewer colours allocations by these, as it does for torch's profiler.
-        "categories": list(dict.fromkeys(allocation.category for allocation in trace.allocations)),
         "allocator_settings": {"PYTORCH_CUDA_ALLOC_CONF": trace.allocator or ""},
         "external_annotations": [],
     }
@@ -133,7 +131,8 @@ def _frame(kind: str, name: str) -> Record:
 
 
 def _entry(action: str, address: int, size: int, stream: int, frames: list[Record]) -> Record:
-    return {"action": action, "addr": address, "size": size, "stream": stream, "frames": frames}
+    # The viewer colours by category, and some of its versions crash unless one entry's is "unknown".
+    return {"action": action, "addr": address, "size": size, "stream": stream, "frames": frames, "category": "unknown"}
 
 
 def _block(address: int, size: int, made: Record | None) -> Record:
@@ -145,7 +144,6 @@ def _block(address: int, size: int, made: Record | None) -> Record:
         "requested_size": size,
         "state": "active_allocated",
         "frames": made["frames"],
-        "category": made["category"],
     }
 
 

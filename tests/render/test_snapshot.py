@@ -103,7 +103,7 @@ def test_frames_run_from_the_op_out_through_the_modules():
     block = snapshot["segments"][0]["blocks"][0]
     names = [frame["name"] for frame in block["frames"]]
     assert names == ["aten.mm", f"layers.0.{odd}", "layers.0", "layers", "forward", "activations"]
-    assert snapshot["categories"] == [block["category"]] == ["activations"]
+    assert [entry["category"] for entry in snapshot["device_traces"][0]] == ["unknown", "activations"]
     assert "module:0:layers;module:0:layers.0;" in viz.memory(snapshot, format_flamegraph=str)
     assert odd not in viz.trace_plot(snapshot)
 
