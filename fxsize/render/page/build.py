@@ -1,0 +1,102 @@
+"""Putting the report together: markup, styles, scripts and data in one file."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from string import Template
+
+from fxsize import __version__
+from fxsize.errors import FxsizeError
+from fxsize.render.page.data import page_data
+from fxsize.render.page.holders import live_at_peak
+from fxsize.render.page.plots import plots
+from fxsize.render.page.summary import analysis_summary, budget_summary, text
+from fxsize.render.timeline.chart import analysis_chart, budget_chart
+from fxsize.render.timeline.drawing import Plot
+from fxsize.render.timeline.svg import to_svg
+from fxsize.results.analysis import Analysis
+from fxsize.results.budget import Budget, Holding
+
+_STYLES = ("theme", "summary", "timeline", "breakdown", "graph", "table")
+# They share one scope, and each uses only those before it.
+_SCRIPTS = (
+    "dom",
+    "format",
+    "model",
+    "selection",
+    "timeline",
+    "breakdown",
+    "fold",
+    "layout",
+    "viewport",
+    "graph-drawing",
+    "graph",
+    "inspector",
+    "table",
+    "main",
+)
+
+
+def page_html(result: Budget | Analysis, *, depth: int | None = None) -> str:
+    """The report. Its graph opens at `depth` levels of modules, or by default at as many as read well."""
+    analysis: Analysis | None
+    held: Sequence[Holding]
+    if isinstance(result, Budget):
+        chart, held = budget_chart(result), result.held
+        title, summary = f"{result.model_name} on {result.device}", budget_summary(result, chart)
+        try:
+            analysis, graph_sections = result.analysis, _read("assets", "graph.html")
+        except FxsizeError as error:
+            analysis, graph_sections = None, _no_graph(error)
+    else:
+        chart, held = analysis_chart(result), live_at_peak(result)
+        title, summary = result.model_name, analysis_summary(result, chart)
+        analysis, graph_sections = result, _read("assets", "graph.html")
+
+    drawn = plots(chart)
+    data = page_data(result.model_name, chart, drawn.values(), held, analysis, depth)
+    scripts = [f"/*\n{_read('vendor', 'NOTICE')}*/\n{_read('vendor', 'viz-global.js')}"] if analysis else []
+    scripts.append("\n".join(['"use strict";', *(_read("assets", f"{name}.js") for name in _SCRIPTS)]))
+    return Template(_read("assets", "page.html")).substitute(
+        title=text(title),
+        version=__version__,
+        script_hashes=" ".join(map(_hash, scripts)),
+        styles="\n".join(_read("assets", f"{name}.css") for name in _STYLES),
+        summary=summary,
+        plot_buttons=_plot_buttons(drawn),
+        plots=_plots(drawn),
+        graph_sections=graph_sections,
+        # With no "<" in it, no name can end the script element.
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        scripts="\n".join(f"<script>{script}</script>" for script in scripts),
+    )
+
+
+def _read(folder: str, name: str) -> str:
+    return (files("fxsize.render.page") / folder / name).read_text(encoding="utf-8")
+
+
+def _hash(script: str) -> str:
+    """The page's Content-Security-Policy lets only these scripts run."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
+
+
+def _plot_buttons(drawn: Mapping[str, Plot]) -> str:
+    return "".join(f"<button>{name}</button>" for name in drawn) if len(drawn) > 1 else ""
+
+
+def _plots(drawn: Mapping[str, Plot]) -> str:
+    return "\n".join(
+        f'<div class="plot" tabindex="0"{" hidden" if number else ""}>{to_svg(plot.drawing)}</div>'
+        for number, plot in enumerate(drawn.values())
+    )
+
+
+def _no_graph(error: FxsizeError) -> str:
+    reason = "\n".join(text(line) for line in str(error).splitlines())
+    return (
+        '<section id="no-graph"><h2>No graph</h2><p>The forward pass has no trace, so this page has no graph and no '
+        f"op table. The figures above do not depend on one.</p><pre>{reason}</pre></section>"
+    )

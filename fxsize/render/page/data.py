@@ -1,0 +1,139 @@
+"""The data that the page's scripts read. It is private to one page, and not a format to store."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from fxsize.render.page.holders import holders
+from fxsize.render.page.modules import ModuleTree
+from fxsize.render.page.places import Places
+from fxsize.render.page.plots import plot_data
+from fxsize.render.text import printable
+from fxsize.render.timeline.chart import Chart, op_in_module
+from fxsize.render.timeline.drawing import Plot
+from fxsize.render.views.common import format_shape
+from fxsize.results.analysis import Analysis, TensorInfo
+from fxsize.results.budget import Holding
+
+_MOST_HOLDERS = 6
+_RUN_RESOLUTION = 5000  # runs closer than one part in this many are merged, which bounds the page's size
+_MOST_SHAPES = 3
+
+
+def page_data(
+    model_name: str,
+    chart: Chart,
+    plots: Iterable[Plot],
+    held: Sequence[Holding],
+    analysis: Analysis | None,
+    depth: int | None,
+) -> dict[str, Any]:
+    tree = ModuleTree(model_name, analysis)
+    places = Places(analysis.ops if analysis else ())
+    place_of = places.of_kernel if chart.has_steps else places.of_graph_op
+    place_of_point = [place_of(point.module, point.op) for point in chart.points]
+    places.record_runs(place_of_point, len(chart.points) // _RUN_RESOLUTION)
+
+    held_by_op: Counter[int] = Counter()
+    for holding in held:
+        graph_ops = places.all[place_of(holding.module, holding.op)].graph_ops
+        if len(graph_ops) == 1:
+            held_by_op[graph_ops[0]] += holding.bytes
+
+    graph = _graph(analysis, tree, held_by_op) if analysis else None
+    categories = [_category(chart, number, held, place_of) for number in range(len(chart.series))]
+    place_rows = [
+        {"module": tree.number(place.module), "op": printable(place.op), "ops": place.graph_ops, "runs": place.runs}
+        for place in places.all
+    ]
+    return {
+        "isBudget": chart.has_steps,
+        "depth": depth,
+        "peakBytes": chart.peak_bytes,
+        "peakPlace": None if chart.peak_index is None else place_of_point[chart.peak_index],
+        "peakPoint": chart.peak_index,
+        "categories": categories,
+        "places": _pack(place_rows),
+        "plots": [
+            {**data, "columns": _pack(data["columns"])}
+            for data in (plot_data(chart, plot, place_of_point) for plot in plots)
+        ],
+        "graph": graph,
+        "modules": _pack(_modules(chart, held, tree)),  # last, once every path has its number
+    }
+
+
+def _pack(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Names each field once. `unpack` in model.js undoes it."""
+    return {"fields": list(rows[0]) if rows else [], "rows": [list(row.values()) for row in rows]}
+
+
+def _category(
+    chart: Chart, number: int, held: Sequence[Holding], place_of: Callable[[str, str], int]
+) -> dict[str, Any]:
+    series = chart.series[number]
+    found = holders(held, series.key)
+    return {
+        "label": printable(series.label),
+        "color": series.color,
+        "bytes": chart.breakdown.get(series.key, 0),
+        "holders": [
+            {
+                "label": printable(op_in_module(holder.op, holder.module) or "outside any module"),
+                "bytes": holder.bytes,
+                "tensors": holder.tensors,
+                "places": sorted({place_of(holding.module, holding.op) for holding in holder.holdings}),
+            }
+            for holder in found[:_MOST_HOLDERS]
+        ],
+        "others": len(found[_MOST_HOLDERS:]),
+        "otherBytes": sum(holder.bytes for holder in found[_MOST_HOLDERS:]),
+    }
+
+
+def _modules(chart: Chart, held: Sequence[Holding], tree: ModuleTree) -> list[dict[str, Any]]:
+    """`sizes` is what a module and its children hold at the peak, by category."""
+    totals: dict[int, Counter[str]] = defaultdict(Counter)
+    for holding in held:
+        for number in tree.lineage(holding.module):
+            totals[number][holding.category] += holding.bytes
+    return [
+        {**row, "sizes": [totals[number][series.key] for series in chart.series]}
+        for number, row in enumerate(tree.rows())
+    ]
+
+
+def _graph(analysis: Analysis, tree: ModuleTree, held_by_op: Counter[int]) -> dict[str, Any]:
+    """An edge's source is an op's number, or `~n` for the nth input."""
+    sources = {source.name: ~number for number, source in enumerate(analysis.inputs)}
+    sources.update((op.name, number) for number, op in enumerate(analysis.ops))
+    ops = [
+        {
+            "name": printable(op.name),
+            "module": tree.number(op.module),
+            "isModule": op.call == "module",
+            "target": printable(op.target),
+            "shape": _shapes(op.outputs),
+            "dtype": ", ".join(dict.fromkeys(printable(str(tensor.dtype)) for tensor in op.outputs)),
+            "output": op.output_bytes,
+            "allocated": op.allocated_bytes,
+            "live": op.live_bytes,
+            "liveAtPeak": op.live_at_peak,
+            "held": held_by_op[number],
+            "params": op.params,
+            "flops": op.flops,
+            "location": printable(op.location or ""),
+            "reads": list(dict.fromkeys(sources[edge.source] for edge in op.inputs if edge.source in sources)),
+        }
+        for number, op in enumerate(analysis.ops)
+    ]
+    return {
+        "ops": _pack(ops),
+        "inputs": [{"name": printable(source.name), "shape": _shapes([source.tensor])} for source in analysis.inputs],
+        "outputs": list(dict.fromkeys(sources[edge.source] for edge in analysis.outputs if edge.source in sources)),
+    }
+
+
+def _shapes(tensors: Sequence[TensorInfo]) -> str:
+    shown = [format_shape(tensor.shape).replace("x", "×") for tensor in tensors[:_MOST_SHAPES]]
+    return ", ".join(shown) + (f" and {len(tensors) - _MOST_SHAPES} more" if len(tensors) > _MOST_SHAPES else "")

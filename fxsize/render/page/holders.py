@@ -1,0 +1,55 @@
+"""What is held at the peak, with the repeats of a layer counted together."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from fxsize.results.analysis import Analysis
+from fxsize.results.budget import Holding
+
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+# For these the op says how the tensor was first made, which tells the reader nothing.
+_NAMED_BY_MODULE = {"parameters", "buffers", "optimizer_state", "gradients"}
+
+
+@dataclass(frozen=True)
+class Holder:
+    """`module` may be a pattern, such as "layers.*.mlp"."""
+
+    module: str
+    op: str
+    holdings: Sequence[Holding]
+
+    @property
+    def bytes(self) -> int:
+        return sum(holding.bytes for holding in self.holdings)
+
+    @property
+    def tensors(self) -> int:
+        return sum(holding.tensors for holding in self.holdings)
+
+
+def holders(held: Iterable[Holding], category: str) -> list[Holder]:
+    """The holders of one category, largest first."""
+    groups: dict[tuple[str, str], list[Holding]] = defaultdict(list)
+    for holding in held:
+        if holding.category == category and holding.bytes:
+            op = "" if category in _NAMED_BY_MODULE and holding.module else holding.op
+            groups[_INDEX.sub("*", holding.module), op].append(holding)
+    found = [Holder(_pattern({member.module for member in group}), op, group) for (_, op), group in groups.items()]
+    return sorted(found, key=lambda holder: -holder.bytes)
+
+
+def live_at_peak(analysis: Analysis) -> list[Holding]:
+    """Each names its op by the op's unique name."""
+    return [
+        Holding(op.module, op.name, "activations", len(op.outputs), op.allocated_bytes)
+        for op in analysis.ops
+        if op.live_at_peak
+    ]
+
+
+def _pattern(paths: set[str]) -> str:
+    columns = zip(*(path.split(".") for path in paths), strict=True)
+    return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns)

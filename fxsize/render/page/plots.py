@@ -1,0 +1,59 @@
+"""The stretches of the timeline that the report offers, each drawn at its own resolution."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fxsize.render.text import printable
+from fxsize.render.timeline.chart import Chart
+from fxsize.render.timeline.drawing import Plot, draw_plot
+
+_NEAR_PEAK = 30  # ops on each side
+_ALL_STEPS_UP_TO = 4
+
+
+def plots(chart: Chart) -> dict[str, Plot]:
+    """By the name on the button."""
+    everything = range(len(chart.points))
+    windows = {"Whole job" if chart.has_steps else "All ops": everything}
+    if chart.peak_index is not None:
+        windows.update(_step_windows(chart, chart.points[chart.peak_index].step))
+        if len(everything) > 4 * _NEAR_PEAK:
+            windows["Around the peak"] = everything[
+                max(chart.peak_index - _NEAR_PEAK, 0) : chart.peak_index + _NEAR_PEAK + 1
+            ]
+    return {name: draw_plot(chart, window) for name, window in windows.items()}
+
+
+def _step_windows(chart: Chart, peak_step: int) -> dict[str, range]:
+    windows: dict[int, range] = {}
+    for index, point in enumerate(chart.points):
+        if point.step:
+            windows[point.step] = range(windows[point.step].start if point.step in windows else index, index + 1)
+    if len(windows) < 2:
+        return {}
+    if len(windows) > _ALL_STEPS_UP_TO:
+        windows = {step: windows[step] for step in windows if step in (min(windows), peak_step, max(windows))}
+    return {f"Step {step}": window for step, window in windows.items()}
+
+
+def plot_data(chart: Chart, plot: Plot, place_of_point: Sequence[int]) -> dict[str, Any]:
+    """What the page needs to say what lies under the pointer."""
+    frame, columns = plot.frame, []
+    for column in plot.columns:
+        point = chart.points[column.shown]
+        columns.append(
+            {
+                "first": column.first,
+                "stop": column.stop,
+                "left": round(frame.x(column.left), 1),
+                "right": round(frame.x(column.right), 1),
+                "place": place_of_point[column.shown],
+                "when": printable(f"step {point.step}, {point.phase}" if point.step else point.phase)
+                if chart.has_steps
+                else "",
+                "allocated": point.allocated_bytes,
+                "reserved": None if chart.reserved_bytes is None else point.reserved_bytes,
+                "sizes": [point.breakdown.get(series.key, 0) for series in chart.series],
+            }
+        )
+    return {"top": frame.top, "bottom": frame.bottom, "columns": columns}

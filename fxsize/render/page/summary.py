@@ -1,0 +1,102 @@
+"""The top of the report: the verdict, its cause, the main figures and the assumptions. It needs no script."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+
+from fxsize.render.text import printable
+from fxsize.render.timeline.chart import Chart
+from fxsize.render.timeline.legend import share
+from fxsize.render.timeline.palette import Series
+from fxsize.render.views.common import counted, format_flops, label, place, verdict
+from fxsize.results.analysis import Analysis
+from fxsize.results.base import Note
+from fxsize.results.budget import Budget, Moment
+from fxsize.units import format_bytes
+
+_MOST_OPEN_NOTES = 6
+_CAUSE_SHARE = 0.75  # the cause names the largest categories until they reach this much of the peak
+
+
+def text(value: str) -> str:
+    return escape(printable(value))
+
+
+def budget_summary(budget: Budget, chart: Chart) -> str:
+    figures = [("Peak allocated", format_bytes(budget.peak_bytes), "max_memory_allocated")]
+    if chart.reserved_bytes is not None:
+        figures.append(("Reserved", format_bytes(budget.reserved_bytes), "max_memory_reserved"))
+        figures.append(("In all", format_bytes(budget.total_bytes), "with the CUDA context"))
+    if budget.capacity_bytes is not None and budget.headroom_bytes is not None:
+        room = "Too much by" if budget.headroom_bytes < 0 else "To spare"
+        figures.append((room, format_bytes(abs(budget.headroom_bytes)), f"of {format_bytes(budget.capacity_bytes)}"))
+    figures.append(("Parameters", f"{budget.total_params:,}", f"{budget.trainable_params:,} trainable"))
+
+    state = {None: "unsized", False: "over", True: "tight" if budget.tight else "fits"}[budget.fits]
+    peak = Moment(budget.peak_step, budget.peak_phase, budget.peak_module, budget.peak_op)
+    cause = f"{_shares(chart)} It comes {text(place(peak))}."
+    return _verdict(state, verdict(budget), cause, figures) + _assumptions(
+        {"mode": budget.mode, **budget.settings}, budget.notes
+    )
+
+
+def analysis_summary(analysis: Analysis, chart: Chart) -> str:
+    peak, saved = format_bytes(analysis.peak_activation_bytes), format_bytes(analysis.saved_for_backward_bytes)
+    figures = [
+        ("Peak activations", peak, "forward, no gradients"),
+        ("Saved for backward", saved, "what autograd keeps"),
+        ("Parameters", f"{analysis.total_params:,}", f"{analysis.trainable_params:,} trainable"),
+        ("Weights", format_bytes(analysis.param_bytes), f"and {format_bytes(analysis.buffer_bytes)} of buffers"),
+        ("FLOPs", format_flops(analysis.total_flops), counted(len(analysis.ops), "op")),
+    ]
+    if analysis.other_weight_bytes:
+        figures.insert(4, ("Other weights", format_bytes(analysis.other_weight_bytes), "outside parameters()"))
+    answer = f"Activations peak at {peak} in a forward pass without gradients. Inputs and weights are left out."
+    cause = f"It comes at {text(chart.peak_place)}." if chart.peak_place else ""
+    inputs = ", ".join(f"{source.name} {list(source.tensor.shape)} {source.tensor.dtype}" for source in analysis.inputs)
+    settings = {"mode": analysis.mode, "inputs": inputs or "none", "tracer": analysis.tracer}
+    return _verdict("unsized", answer, cause, figures) + _assumptions(settings, analysis.notes)
+
+
+def _shares(chart: Chart) -> str:
+    def size(series: Series) -> int:
+        return chart.breakdown.get(series.key, 0)
+
+    parts, named = [], 0
+    for series in sorted(chart.series, key=size, reverse=True):
+        if named >= _CAUSE_SHARE * chart.peak_bytes:
+            break
+        named += size(series)
+        swatch = f'<i class="swatch" style="background:{series.color}"></i>'
+        parts.append(f"<b>{swatch}{share(size(series), chart.peak_bytes)} {text(series.label)}</b>")
+    if not parts:
+        return "Nothing is held at the peak."
+    return f"The peak is {' and '.join(filter(None, (', '.join(parts[:-1]), parts[-1])))}."
+
+
+def _verdict(state: str, answer: str, cause_html: str, figures: Iterable[tuple[str, str, str]]) -> str:
+    headline, stop, rest = answer.partition(". ")
+    sign = {"fits": "✓", "tight": "!", "over": "✕"}.get(state)
+    badge = f'<span class="badge" aria-hidden="true">{sign}</span>' if sign else ""
+    cells = "".join(
+        f"<div><dt>{name}</dt><dd>{text(value)}<small>{text(remark)}</small></dd></div>"
+        for name, value, remark in figures
+    )
+    return (
+        f'<section id="verdict" class="{state}"><h2>{badge}{text(headline + stop)}</h2>'
+        f'<p class="muted">{text(rest)}</p><p class="cause">{cause_html}</p>'
+        f'<dl class="figures">{cells}</dl></section>'
+    )
+
+
+def _assumptions(settings: Mapping[str, str], notes: Sequence[Note]) -> str:
+    job = "".join(f"<div><dt>{text(label(name))}</dt><dd>{text(value)}</dd></div>" for name, value in settings.items())
+    items = [
+        f"<li>{text(' '.join(note.message.split()))} "
+        f"<code>{text(', '.join(filter(None, (note.code, note.location))))}</code></li>"
+        for note in dict.fromkeys(notes)
+    ]
+    shown, rest = items[:_MOST_OPEN_NOTES], items[_MOST_OPEN_NOTES:]
+    listed = f'<ul class="notes">{"".join(shown)}</ul>' if shown else ""
+    if rest:
+        listed += f'<details><summary>{len(rest)} more</summary><ul class="notes">{"".join(rest)}</ul></details>'
+    return f'<section id="assumptions"><h2>Assumptions</h2><dl class="settings">{job}</dl>{listed}</section>'

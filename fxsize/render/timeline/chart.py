@@ -1,0 +1,107 @@
+"""What a chart of memory over time shows, taken from a budget or an analysis."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from fxsize.render.timeline.palette import Series, series_for
+from fxsize.results.analysis import Analysis
+from fxsize.results.budget import Budget, Moment, TimelinePoint
+from fxsize.units import format_bytes
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    subtitle: str
+    points: Sequence[TimelinePoint]
+    series: tuple[Series, ...]
+    peak_index: int | None  # None where there are no points
+    peak_bytes: int
+    peak_place: str
+    breakdown: Mapping[str, int]
+    reserved_bytes: int | None = None  # None where no allocator caches
+    limit_bytes: int | None = None  # the most that PyTorch can reserve
+    context_bytes: int = 0
+    out_of_memory_index: int | None = None
+    has_steps: bool = True
+
+
+def budget_chart(budget: Budget) -> Chart:
+    points = budget.timeline
+    categories = {key for point in points for key, nbytes in point.breakdown.items() if nbytes}
+    categories.update(key for key, nbytes in budget.breakdown.items() if nbytes)
+    peak = Moment(budget.peak_step, budget.peak_phase, budget.peak_module, budget.peak_op)
+    capacity, failure = budget.capacity_bytes, budget.out_of_memory_at
+    return Chart(
+        title=f"{budget.model_name} on {budget.device}{_outcome(budget)}",
+        subtitle="  ·  ".join(f"{name.replace('_', ' ')}: {value}" for name, value in budget.settings.items()),
+        points=points,
+        series=series_for(categories),
+        peak_index=_highest(points, peak),
+        peak_bytes=budget.peak_bytes,
+        peak_place=describe(peak),
+        breakdown=budget.breakdown,
+        reserved_bytes=None if budget.device == "cpu" else budget.reserved_bytes,
+        limit_bytes=None if capacity is None else max(capacity - budget.context_bytes, 0),
+        context_bytes=budget.context_bytes,
+        out_of_memory_index=None if failure is None else _find(points, failure),
+    )
+
+
+def analysis_chart(analysis: Analysis) -> Chart:
+    """A point for each op. The model's direct children stand where a budget has phases."""
+    parents = {module.path: module.parent for module in analysis.modules}
+
+    def top_level(path: str) -> str:
+        while parent := parents.get(path):
+            path = parent
+        return path
+
+    points = [
+        TimelinePoint(1, top_level(op.module), op.module, op.name, op.live_bytes, 0, {"activations": op.live_bytes})
+        for op in analysis.ops
+    ]
+    peak = next((index for index, op in enumerate(analysis.ops) if op.name == analysis.peak_op), None)
+    return Chart(
+        title=analysis.model_name,
+        subtitle="A forward pass without gradients",
+        points=points,
+        series=series_for(["activations"]),
+        peak_index=peak,
+        peak_bytes=analysis.peak_activation_bytes,
+        peak_place="" if peak is None else op_in_module(analysis.ops[peak].target, analysis.ops[peak].module),
+        breakdown={"activations": analysis.peak_activation_bytes},
+        has_steps=False,
+    )
+
+
+def describe(moment: Moment) -> str:
+    when = f"step {moment.step}, {moment.phase}" if moment.step else moment.phase
+    where = op_in_module(moment.op, moment.module)
+    return f"{when}: {where}" if where else when
+
+
+def op_in_module(op: str, module: str) -> str:
+    return " in ".join(filter(None, (op, module)))
+
+
+def _outcome(budget: Budget) -> str:
+    if budget.capacity_bytes is None:
+        return ""
+    word = "does not fit" if not budget.fits else "barely fits" if budget.tight else "fits"
+    return f": {word}, at {format_bytes(budget.total_bytes)} of {format_bytes(budget.capacity_bytes)}"
+
+
+def _is_at(point: TimelinePoint, moment: Moment) -> bool:
+    return (point.step, point.phase, point.module, point.op) == (moment.step, moment.phase, moment.module, moment.op)
+
+
+def _highest(points: Sequence[TimelinePoint], peak: Moment) -> int | None:
+    """Steps often tie, so among the highest points this is the one that the budget names."""
+    return max(range(len(points)), key=lambda i: (points[i].allocated_bytes, _is_at(points[i], peak)), default=None)
+
+
+def _find(points: Sequence[TimelinePoint], moment: Moment) -> int | None:
+    """A module may call one op many times in a phase; memory runs out at the call that holds the most."""
+    matches = (index for index, point in enumerate(points) if _is_at(point, moment))
+    return max(matches, key=lambda index: points[index].allocated_bytes, default=None)

@@ -1,0 +1,61 @@
+"""Opening what fxsize writes in Chromium. Import the fixtures where they are used."""
+
+import shutil
+
+import pytest
+
+# Pairs of SVG texts under `root` whose boxes cross, and texts that leave their picture.
+_CLASHES = """([root, mayLeave]) => {
+  const texts = [...document.querySelectorAll(`${root} text`)]
+    .map((text) => [text.textContent, text.getBoundingClientRect(), text.ownerSVGElement.getBoundingClientRect()])
+    .filter(([, box]) => box.width);
+  const cross = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 0.5
+    && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 0.15 * a.height;
+  return texts.flatMap(([name, box, all], n) => [
+    ...texts.slice(0, n).filter(([, other]) => cross(box, other)).map(([other]) => [name, other]),
+    ...(!mayLeave && (box.left < all.left || box.right > all.right || box.top < all.top || box.bottom > all.bottom)
+      ? [[name, "the edge"]] : []),
+  ]);
+}"""
+
+
+def clashing_labels(page, root, may_leave=False):
+    assert page.locator(f"{root} text").count()
+    return page.evaluate(_CLASHES, [root, may_leave])
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if program is None:
+        pytest.skip("chromium is not on PATH")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=program)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def visit(chromium, tmp_path):
+    """Exports a result and opens it. The test fails if the page logs anything or asks for anything but itself."""
+    context = chromium.new_context(viewport={"width": 1280, "height": 900}, offline=True)
+    opened, complaints = [], []
+    context.on("request", lambda request: request.url in opened or complaints.append(request.url))
+
+    def open_result(result, suffix=".html", scheme="light", **options):
+        path = tmp_path / f"{len(opened)}{suffix}"
+        result.export(path, **options)
+        opened.append(path.as_uri())
+        page = context.new_page()
+        page.emulate_media(color_scheme=scheme)
+        page.on("console", lambda message: complaints.append(message.text))
+        page.on("pageerror", lambda error: complaints.append(str(error)))
+        page.goto(path.as_uri())
+        if suffix == ".html":
+            page.wait_for_selector("body[data-ready]")
+        return page
+
+    yield open_result
+    context.close()
+    assert complaints == []
