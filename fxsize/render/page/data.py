@@ -16,7 +16,6 @@ from fxsize.results.analysis import Analysis, TensorInfo
 from fxsize.results.budget import Holding
 
 _MOST_HOLDERS = 6
-_RUN_RESOLUTION = 5000  # runs closer than one part in this many are merged, which bounds the page's size
 _MOST_SHAPES = 3
 
 
@@ -32,7 +31,6 @@ def page_data(
     places = Places(analysis.ops if analysis else ())
     place_of = places.of_kernel if chart.has_steps else places.of_graph_op
     place_of_point = [place_of(point.module, point.op) for point in chart.points]
-    places.record_runs(place_of_point, len(chart.points) // _RUN_RESOLUTION)
 
     held_by_op: Counter[int] = Counter()
     for holding in held:
@@ -43,8 +41,7 @@ def page_data(
     graph = _graph(analysis, tree, held_by_op) if analysis else None
     categories = [_category(chart, number, held, place_of) for number in range(len(chart.series))]
     place_rows = [
-        {"module": tree.number(place.module), "op": printable(place.op), "ops": place.graph_ops, "runs": place.runs}
-        for place in places.all
+        {"module": tree.number(place.module), "op": printable(place.op), "ops": place.graph_ops} for place in places.all
     ]
     return {
         "isBudget": chart.has_steps,

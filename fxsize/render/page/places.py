@@ -6,7 +6,7 @@ path is common to both, and within a module the names often match.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from fxsize.results.analysis import Op
 
@@ -26,12 +26,11 @@ _KERNELS = {
 _DECORATIONS = {"native", "cudnn", "forward", "backward", "data", "with", "indices", "flash", "efficient", "for", "cpu"}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Place:
     module: str
     op: str
     graph_ops: list[int]
-    runs: list[int] = field(default_factory=list)  # first, stop, first, stop, ...: its points in the timeline
 
 
 class Places:
@@ -60,15 +59,6 @@ class Places:
         if (module, name) not in self._numbers:
             self._add(Place(module, name, [self._named[name]]))
         return self._numbers[module, name]
-
-    def record_runs(self, timeline: Sequence[int], gap: int) -> None:
-        """`timeline` has each point's place. Visits up to `gap` points apart become one run."""
-        for index, number in enumerate(timeline):
-            runs = self.all[number].runs
-            if runs and index - runs[-1] <= gap:
-                runs[-1] = index + 1
-            else:
-                runs += (index, index + 1)
 
     def _add(self, place: Place) -> None:
         self._numbers[place.module, place.op] = len(self.all)

@@ -1,5 +1,6 @@
 """The stretches of the timeline that the report offers, each drawn at its own resolution."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,4 +57,16 @@ def plot_data(chart: Chart, plot: Plot, place_of_point: Sequence[int]) -> dict[s
                 "sizes": [point.breakdown.get(series.key, 0) for series in chart.series],
             }
         )
-    return {"top": frame.top, "bottom": frame.bottom, "columns": columns}
+    return {"top": frame.top, "bottom": frame.bottom, "columns": columns, "runs": _runs(plot, place_of_point)}
+
+
+def _runs(plot: Plot, place_of_point: Sequence[int]) -> dict[int, list[int]]:
+    """The columns in which each place allocates, as first, stop, first, stop and so on."""
+    runs: dict[int, list[int]] = defaultdict(list)
+    for number, column in enumerate(plot.columns):
+        for place in dict.fromkeys(place_of_point[column.first : column.stop]):
+            if runs[place] and runs[place][-1] == number:
+                runs[place][-1] += 1
+            else:
+                runs[place] += (number, number + 1)
+    return runs

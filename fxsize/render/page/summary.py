@@ -1,5 +1,6 @@
 """The top of the report: the verdict, its cause, the main figures and the assumptions. It needs no script."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
@@ -74,7 +75,8 @@ def _shares(chart: Chart) -> str:
 
 
 def _verdict(state: str, answer: str, cause_html: str, figures: Iterable[tuple[str, str, str]]) -> str:
-    headline, stop, rest = answer.partition(". ")
+    headline, *rest = re.split(r"[:.] ", answer, maxsplit=1)
+    detail = "".join(sentence[:1].upper() + sentence[1:] for sentence in rest)
     sign = {"fits": "✓", "tight": "!", "over": "✕"}.get(state)
     badge = f'<span class="badge" aria-hidden="true">{sign}</span>' if sign else ""
     cells = "".join(
@@ -82,8 +84,8 @@ def _verdict(state: str, answer: str, cause_html: str, figures: Iterable[tuple[s
         for name, value, remark in figures
     )
     return (
-        f'<section id="verdict" class="{state}"><h2>{badge}{text(headline + stop)}</h2>'
-        f'<p class="muted">{text(rest)}</p><p class="cause">{cause_html}</p>'
+        f'<section id="verdict" class="{state}"><h2>{badge}{text(headline.removesuffix("."))}</h2>'
+        f'<p class="muted">{text(detail)}</p><p class="cause">{cause_html}</p>'
         f'<dl class="figures">{cells}</dl></section>'
     )
 

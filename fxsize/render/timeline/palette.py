@@ -8,7 +8,7 @@ from itertools import cycle
 # along blue-yellow, which people who cannot tell red from green still see.
 _COLORS = {
     "parameters": "#2c5fb3",
-    "buffers": "#b5e3d4",
+    "buffers": "#c5e6c0",
     "optimizer_state": "#7db9f0",
     "workspaces": "#55595f",
     "gradient_buckets": "#8577e8",

@@ -12,7 +12,7 @@ function startTimeline() {
   show(0);
 }
 
-function startPlot(element, { top, bottom, columns: packed }) {
+function startPlot(element, { top, bottom, columns: packed, runs }) {
   const columns = unpack(packed);
   if (!columns.length) return;
   const picture = element.firstElementChild;
@@ -56,7 +56,7 @@ function startPlot(element, { top, bottom, columns: packed }) {
   });
 
   onSelection(() => {
-    const boxes = markedStretches(columns).flatMap(({ left, right }) => [
+    const boxes = markedStretches(columns, runs).flatMap(({ left, right }) => [
       svg("rect", { class: "wash", x: left, y: top, width: right - left, height: bottom - top }),
       svg("rect", { class: "tick", x: left - 1, y: bottom - 1, width: right - left + 2, height: 6 }),
     ]);
@@ -64,14 +64,15 @@ function startPlot(element, { top, bottom, columns: packed }) {
   });
 }
 
-function markedStretches(columns) {
-  const marked = new Uint8Array(columns.at(-1).stop);
-  for (const { runs } of selection.places) {
-    for (let n = 0; n < runs.length; n += 2) marked.fill(1, runs[n], runs[n + 1]);
+function markedStretches(columns, runs) {
+  const marked = new Uint8Array(columns.length);
+  for (const place of selection.places) {
+    const bounds = runs[place.index] ?? [];
+    for (let n = 0; n < bounds.length; n += 2) marked.fill(1, bounds[n], bounds[n + 1]);
   }
   const stretches = [];
-  for (const { first, stop, left, right } of columns) {
-    if (!marked.subarray(first, stop).includes(1)) continue;
+  for (const { index, left, right } of columns) {
+    if (!marked[index]) continue;
     if (stretches.at(-1)?.right === left) stretches.at(-1).right = right;
     else stretches.push({ left, right });
   }
