@@ -19,6 +19,7 @@ INK, LINE, PEAK, GROUP_FILL, GROUP_LINE = "#1b1f27", "#596272", "#b0451c", "#f7f
 _MOST_SPANS = 220  # boxes and groups; ResNet-50 just stays whole
 _MOST_INPUTS = 12
 _LONGEST_NAME = 56
+_LONGEST_PATH = 16  # a group with a longer path goes by the end of it; the groups around it give the rest
 # Long edges are what makes layout slow and a picture unreadable: a mask that every block reads, for one.
 _MOST_READERS = 8
 _NEAR = 3
@@ -36,7 +37,8 @@ class Box:
 @dataclass(frozen=True)
 class Group:
     id: str
-    label: str
+    name: str
+    type: str
     members: Sequence["Box | Group"]
 
 
@@ -75,7 +77,8 @@ def _diagram(outline: Outline, root: Span) -> Diagram:
     def members(holder: Span) -> Iterator[Box | Group]:
         for span in holder.children:
             if span.children:
-                yield Group(f"g{span.start}_{span.level}", _titled(span.module, span.target), list(members(span)))
+                name = _name(span.module if len(span.module) <= _LONGEST_PATH else span.name)
+                yield Group(f"g{span.start}_{span.level}", name, _name(span.target), list(members(span)))
             else:
                 yield from with_stub(boxes[span])
 
@@ -84,7 +87,8 @@ def _diagram(outline: Outline, root: Span) -> Diagram:
 
 
 def _input_boxes(analysis: Analysis) -> tuple[list[Box], dict[str, str]]:
-    boxes, box_of = [], {}
+    boxes = []
+    box_of: dict[str, str] = {}
     groups = [[item] for item in analysis.inputs]
     if len(groups) > _MOST_INPUTS:
         groups[_MOST_INPUTS - 1 :] = [list(analysis.inputs[_MOST_INPUTS - 1 :])]

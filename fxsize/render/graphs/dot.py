@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fxsize.render.graphs.diagram import GROUP_FILL, GROUP_LINE, INK, LINE, PEAK, SHADES, Box, Group, diagrams
+from fxsize.render.text import width_of
 from fxsize.results.analysis import Analysis
 
 _FONT = 'fontname="Helvetica,Arial,sans-serif"'
@@ -37,7 +38,7 @@ def _statements(members: Sequence[Box | Group], indent: str) -> Iterator[str]:
         if isinstance(member, Group):
             style = f'style="filled,rounded", fillcolor="{GROUP_FILL}", color="{GROUP_LINE}"'
             yield f"{indent}subgraph cluster_{member.id} {{"
-            yield f"{indent}  graph [label={_label([member.label])}, labeljust=l, fontsize=10, {style}];"
+            yield f"{indent}  graph [label={_group_label(member)}, labeljust=l, fontsize=10, {style}];"
             yield from _statements(member.members, indent + "  ")
             yield f"{indent}}}"
         else:
@@ -53,3 +54,9 @@ def _statements(members: Sequence[Box | Group], indent: str) -> Iterator[str]:
 
 def _label(lines: Sequence[str]) -> str:
     return '"' + "\\n".join(line.translate(_ESCAPES) for line in lines) + '"'
+
+
+def _group_label(group: Group) -> str:
+    """Graphviz routes arrows through a cluster's label. Blanks keep the words left of the middle, where they enter."""
+    lines = [line + " " * (2 * width_of(line) + 8) for line in (group.name, group.type) if line]
+    return '"' + "".join(line.translate(_ESCAPES) + "\\l" for line in lines) + '"'

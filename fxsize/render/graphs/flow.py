@@ -16,17 +16,16 @@ def links(
 
     `node_of` gives the node that holds each input and op, and `output_nodes` the node for each of the model's outputs.
     """
-    made = {item.name: Counter([item.tensor]) for item in analysis.inputs}
-    made.update((op.name, Counter(op.outputs)) for op in analysis.ops)
+    made: dict[str, Sequence[TensorInfo]] = {op.name: op.outputs for op in analysis.ops}
     readers: list[tuple[Node, Iterable[Edge]]] = [(node_of[op.name], op.inputs) for op in analysis.ops]
     readers += [(node, [edge]) for node, edge in zip(output_nodes, analysis.outputs, strict=True)]
 
     crossing: dict[tuple[Node, Node], Counter[Edge]] = defaultdict(Counter)
     for reader, edges in readers:
-        for edge, reads in Counter(edges).items():
-            if edge.source in node_of and node_of[edge.source] != reader:
+        if entering := [edge for edge in edges if node_of.get(edge.source, reader) != reader]:
+            for edge, reads in Counter(entering).items():
                 # x + x reads one tensor twice, while cat(chunk(x)) reads several that look alike.
-                tensors = min(reads, made[edge.source][edge.tensor] or 1)
+                tensors = min(reads, made.get(edge.source, ()).count(edge.tensor) or 1) if reads > 1 else 1
                 seen = crossing[node_of[edge.source], reader]
                 seen[edge] = max(seen[edge], tensors)
     return {pair: [edge.tensor for edge in edges.elements()] for pair, edges in crossing.items()}

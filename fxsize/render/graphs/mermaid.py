@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from fxsize.errors import OptionError
 from fxsize.render.graphs.diagram import GROUP_FILL, GROUP_LINE, INK, LINE, PEAK, SHADES, Box, Diagram, Group, diagrams
 from fxsize.render.text import printable, shorten
+from fxsize.render.views.common import in_words
 from fxsize.results.analysis import Analysis
 from fxsize.results.budget import Budget
 from fxsize.units import format_bytes
@@ -23,6 +24,8 @@ _BRACKETS = {
 }
 # Inside quotes too, Mermaid reads HTML, Markdown, KaTeX, icons and "direction TB", so what could start one is coded.
 _SYNTAX = re.compile(r"[^\w .,()]|(?<![^\W_])_|_(?![^\W_])|(?<=\d)[.)](?= |$)|(?<=direction) |^ ")
+# Mermaid 11 looks for $$formulas$$ and fa:fa-icons after it has decoded, so a zero-width space has to part them.
+_SURVIVES_CODING = re.compile(r"(?<=\$)(?=\$)|(?<=:)(?=fa-)")
 
 
 def flowchart_text(analysis: Analysis, depth: int | None = None) -> str:
@@ -67,7 +70,8 @@ def _boxes(members: Sequence[Box | Group]) -> Iterator[Box]:
 def _statements(members: Sequence[Box | Group], indent: str) -> Iterator[str]:
     for member in members:
         if isinstance(member, Group):
-            yield f"{indent}subgraph {member.id} [{_label([member.label])}]"
+            title = f"{member.name} ({member.type})" if member.type else member.name
+            yield f"{indent}subgraph {member.id} [{_label([title])}]"
             yield from _statements(member.members, indent + "  ")
             yield f"{indent}end"
             yield f"{indent}class {member.id} module"
@@ -82,7 +86,7 @@ def pie_text(budget: Budget) -> str:
     lines = ["pie", f"  title {_escape(job)}, peak {format_bytes(budget.peak_bytes)}"]
     for category, size in budget.breakdown.items():
         if size > 0:
-            name = printable(category.replace("_", " "))
+            name = printable(in_words(category))
             lines.append(f"  {_label([f'{name}, {format_bytes(size)}'])} : {size}")
     return "\n".join(lines) + "\n"
 
@@ -92,4 +96,4 @@ def _label(lines: Sequence[str]) -> str:
 
 
 def _escape(text: str) -> str:
-    return _SYNTAX.sub(lambda match: f"#{ord(match.group())};", text)
+    return _SYNTAX.sub(lambda match: f"#{ord(match.group())};", _SURVIVES_CODING.sub("\u200b", text))

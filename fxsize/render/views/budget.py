@@ -1,15 +1,17 @@
 """What a budget says: the verdict, where the memory goes, then the job and its assumptions."""
 
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from fxsize.render.document import Document, Heading, Paragraph, Table
-from fxsize.render.views.common import counted, label, notes_section, place, settings_section, share, verdict
+from fxsize.render.views.common import counted, in_words, label, notes_section, place, settings_section, share, verdict
 from fxsize.results.budget import Budget, Moment
 from fxsize.units import format_bytes
 
 _MOST_MODULES = 8
 _LARGEST_GROUP = 0.25  # of the peak; a module that holds more is shown as its children
+_ALIKE, _FEWEST_JOINED = 0.05, 4
 _NO_MODULE = "(top level)"
 
 
@@ -48,7 +50,7 @@ def _breakdown(result: Budget) -> Table:
 
 
 def _modules(result: Budget) -> Document:
-    group_of = _roll_up(result.by_module)
+    group_of = _join_like_siblings(_roll_up(result.by_module), result.by_module)
     sizes: Counter[str] = Counter()
     for path, size in result.by_module.items():
         sizes[group_of[path]] += size
@@ -68,7 +70,7 @@ def _modules(result: Budget) -> Document:
 
 
 def _largest_category(categories: Counter[str]) -> str:
-    return "".join(f"{name.replace('_', ' ')}, {format_bytes(size)}" for name, size in categories.most_common(1))
+    return "".join(f"{in_words(name)}, {format_bytes(size)}" for name, size in categories.most_common(1))
 
 
 def _roll_up(by_module: Mapping[str, int]) -> dict[str, str]:
@@ -84,6 +86,25 @@ def _roll_up(by_module: Mapping[str, int]) -> dict[str, str]:
         path: next((holder for holder in lineage if holder not in opened), f"{path} (its own ops)")
         for path, lineage in lineages.items()
     }
+
+
+def _join_like_siblings(group_of: Mapping[str, str], by_module: Mapping[str, int]) -> dict[str, str]:
+    """Give one row to numbered siblings that hold about the same. One that stands out keeps its own."""
+    sizes: Counter[str] = Counter()
+    for path, size in by_module.items():
+        sizes[group_of[path]] += size
+    families: dict[str, list[str]] = defaultdict(list)
+    for group in sizes:
+        if group.rpartition(".")[2].isdigit():
+            families[group.rstrip("0123456789")].append(group)
+    joined = {}
+    for stem, family in families.items():
+        usual = statistics.median_low(sizes[group] for group in family)
+        alike = [group for group in family if abs(sizes[group] - usual) <= usual * _ALIKE]
+        if len(alike) >= _FEWEST_JOINED:
+            each = format_bytes(sum(sizes[group] for group in alike) // len(alike))
+            joined.update(dict.fromkeys(alike, f"{stem}* ({len(alike)} of {each})"))
+    return {path: joined.get(group, group) for path, group in group_of.items()}
 
 
 def _lineage(path: str) -> list[str]:

@@ -12,20 +12,21 @@ from fxsize.units import format_bytes
 
 def verdict(budget: Budget) -> str:
     """The answer in a sentence or two: the peak, and whether the job fits."""
-    peak = f"Peak {format_bytes(budget.peak_bytes)}"
+    peak, total = format_bytes(budget.peak_bytes), format_bytes(budget.total_bytes)
     if budget.fits is None or budget.capacity_bytes is None or budget.headroom_bytes is None:
         if budget.device == "cpu":
-            return f"{peak} on the CPU."
-        return f"{peak} allocated, {format_bytes(budget.total_bytes)} in all on a CUDA device of no stated size."
-    needs = f"{peak} allocated, {format_bytes(budget.total_bytes)} in all of {format_bytes(budget.capacity_bytes)}"
+            return f"The peak is {peak} on the CPU."
+        return f"The peak is {peak} allocated, {total} in all. Name a card as the device to learn whether it fits."
+    needs = f"the peak is {peak} allocated, {total} in all, of {format_bytes(budget.capacity_bytes)}."
     room = format_bytes(abs(budget.headroom_bytes))
     if not budget.fits:
-        short = f", {room} too much" if budget.headroom_bytes < 0 else ""
+        short = f", by {room}" if budget.headroom_bytes < 0 else ""
         where = f" It runs out {place(budget.out_of_memory_at)}." if budget.out_of_memory_at else ""
-        return f"Does not fit on {budget.device}. {needs}{short}.{where}"
+        return f"Does not fit on {budget.device}{short}: {needs}{where}"
     if budget.tight:
-        return f"Fits on {budget.device}, but it is tight. {needs}: the {room} to spare is within the measured error."
-    return f"Fits on {budget.device}. {needs}, with {room} to spare."
+        doubt = f"The {room} to spare is within the measured error of the prediction."
+        return f"Fits on {budget.device}, but it is tight: {needs} {doubt}"
+    return f"Fits on {budget.device} with {room} to spare: {needs}"
 
 
 def place(moment: Moment) -> str:
@@ -52,7 +53,12 @@ def settings_section(model_name: str, device: str, mode: str, settings: Mapping[
 
 def label(key: str) -> str:
     """A key such as "optimizer_state" as the start of a row: "Optimizer state"."""
-    return key[:1].upper() + key[1:].replace("_", " ")
+    text = in_words(key)
+    return text[:1].upper() + text[1:]
+
+
+def in_words(key: str) -> str:
+    return key.replace("kv_", "KV_").replace("_", " ")
 
 
 def share(part: int, whole: int) -> str:
