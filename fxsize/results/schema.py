@@ -145,7 +145,7 @@ def from_dict(data: object) -> Result:
             "Give what to_dict(), --json or export('result.json') produced."
         )
     version = data["schema_version"]
-    if type(version) is not int or version < 1:
+    if not _is_whole(version) or version < 1:
         raise FxsizeError(f"schema_version must be a whole number of at least 1, not {version!r}.")
     if version > SCHEMA_VERSION:
         raise FxsizeError(
@@ -279,7 +279,7 @@ def _reader(hint: Any) -> Reader:
     if origin is bool:
         return lambda value: value if isinstance(value, bool) else _expected("true or false", value)
     if origin is int:
-        return lambda value: value if type(value) is int else _expected("a whole number", value)
+        return _read_int
     if origin is float:
         return _read_float
     if issubclass(origin, str):
@@ -293,6 +293,14 @@ def _reader(hint: Any) -> Reader:
         container = tuple if origin is Sequence else origin
         return functools.partial(_read_items, container, _reader(arguments[0] if arguments else Any))
     return lambda value: value  # a class, callable or tensor was written as text, and stays text
+
+
+def _is_whole(value: object) -> bool:
+    return type(value) is int or (type(value) is float and value.is_integer())  # some tools rewrite 1 as 1.0
+
+
+def _read_int(value: Any) -> int:
+    return int(value) if _is_whole(value) else _expected("a whole number", value)
 
 
 def _read_float(value: Any) -> float:

@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 import unicodedata
@@ -77,6 +78,12 @@ def test_a_table_of_any_text_fits_and_loses_nothing(rows, width):
 
 def test_control_characters_are_spelled_out():
     assert printable("a\n\x1b[2J\u202e\ud800b") == r"a\n\x1b[2J\u202e\ud800b"
+
+
+def test_a_name_that_standard_output_cannot_encode_is_spelled_out(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="cp1252"))
+    print(records.awkward_net(), flush=True)
+    assert rb"\u5377\u79ef\u5c42" in sys.stdout.buffer.getvalue()
 
 
 def test_notebook_html_keeps_names_as_text():

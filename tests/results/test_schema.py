@@ -151,6 +151,11 @@ def test_a_newer_schema_is_refused_with_both_versions():
         from_dict({"schema_version": 2, "kind": "something-new"})
 
 
+def test_whole_numbers_that_a_tool_rewrote_with_a_point_are_read():
+    data = json.loads(json.dumps(records.budget().to_dict()), parse_int=float)
+    assert repr(from_dict(data)) == repr(records.budget())
+
+
 def test_keys_from_a_later_release_are_ignored():
     data = records.residual_net().to_dict()
     data["novelty"] = data["ops"][0]["novelty"] = 1
