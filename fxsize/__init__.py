@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from fxsize.results.base import Note as Note
     from fxsize.results.budget import Budget as Budget
     from fxsize.results.budget import Measurement as Measurement
+    from fxsize.results.checkpoint import CheckpointReport as CheckpointReport
+    from fxsize.results.checkpoint import LoadResult as LoadResult
 
 __version__ = "0.1.0"
 
@@ -29,8 +31,10 @@ _HOMES = {
     "Analysis": "results.analysis",
     "Budget": "results.budget",
     "Card": "cards.card",
+    "CheckpointReport": "results.checkpoint",
     "FxsizeError": "errors",
     "Input": "prepare.inputs",
+    "LoadResult": "results.checkpoint",
     "Measurement": "results.budget",
     "Note": "results.base",
     "advise": "planning.advise",
