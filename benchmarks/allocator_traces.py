@@ -116,7 +116,7 @@ def follow(recording):
 
 def blind_error(recording, ties):
     """The error in peak reserved memory when new segments are placed as in a prediction, not as recorded."""
-    allocator = allocator_for(MemoryTrace([], [], settings_of(recording)), ties)
+    allocator = allocator_for(MemoryTrace([], [], settings_of(recording), ties=ties))
     # Segments from before the recording are older than any new one.
     live = restore(allocator, recording["initial_segments"], shift=-PIB if ties == "oldest" else PIB)
     peak = allocator.reserved_bytes

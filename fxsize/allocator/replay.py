@@ -1,17 +1,13 @@
 """Running a job's allocations through the caching allocator."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import get_args
 
 from fxsize.allocator.blocks import Block
 from fxsize.allocator.caching import CachingAllocator, Observer
 from fxsize.allocator.settings import parse_settings
 from fxsize.errors import unknown_name
-from fxsize.results.trace import MemoryTrace
-
-# Which segment serves a request when free blocks of equal size lie in several. torch takes the oldest since
-# pytorch/pytorch#183591. Before, it took the lowest address, and drivers mostly hand out falling ones: the newest.
-Ties = Literal["oldest", "newest"]
+from fxsize.results.trace import MemoryTrace, Ties
 
 _FIRST_ADDRESS = 0x7F00_0000_0000
 
@@ -41,16 +37,16 @@ class _Addresses:
         return self._edge - size if self._rising else self._edge
 
 
-def allocator_for(trace: MemoryTrace, ties: Ties, observer: Observer | None = None) -> CachingAllocator:
+def allocator_for(trace: MemoryTrace, observer: Observer | None = None) -> CachingAllocator:
     """An empty allocator with the settings and the limit of `trace`."""
-    if ties not in get_args(Ties):
-        raise unknown_name("tie-breaking rule", ties, get_args(Ties))
-    return CachingAllocator(parse_settings(trace.allocator), _Addresses(ties), trace.limit_bytes, observer)
+    if trace.ties not in get_args(Ties):
+        raise unknown_name("tie-breaking rule", trace.ties, get_args(Ties))
+    return CachingAllocator(parse_settings(trace.allocator), _Addresses(trace.ties), trace.limit_bytes, observer)
 
 
-def replay(trace: MemoryTrace, *, ties: Ties = "oldest") -> Replay:
+def replay(trace: MemoryTrace) -> Replay:
     """Every figure of `trace`, to its end, whether or not it fits."""
-    allocator = allocator_for(trace, ties)
+    allocator = allocator_for(trace)
     allocate, free, allocations = allocator.allocate, allocator.free, trace.allocations
     block_bytes = [0] * len(allocations)
     reserved_after = [0] * len(allocations)

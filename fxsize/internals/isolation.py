@@ -4,12 +4,17 @@ Torch keeps grad mode, autocast, the default device and its mode stacks for each
 whatever the caller has entered, takes its changes with it, and cannot be hit by Ctrl-C halfway through a clean-up.
 """
 
+import contextlib
 import contextvars
 import random
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
+
+import torch
+
+from fxsize.internals.modes import without_enclosing_modes
 
 T = TypeVar("T")
 
@@ -68,3 +73,33 @@ def _save_random_state() -> Callable[[], None]:
             numpy_random.set_state(numpy_state)
 
     return restore
+
+
+@contextlib.contextmanager
+def preserved_random_state(device: torch.device) -> Iterator[None]:
+    """For a real run, which draws from the global generators."""
+    restore = _save_random_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        restore()
+
+
+@contextlib.contextmanager
+def clean_thread_state() -> Iterator[None]:
+    """For a real run, which stays in the caller's thread: leave no_grad, autocast and the default device behind."""
+    enabled = {device_type: torch.is_autocast_enabled(device_type) for device_type in ("cpu", "cuda")}
+    nesting = torch.autocast_increment_nesting()  # at zero, leaving autocast clears its cache
+    try:
+        for _ in range(nesting):
+            torch.autocast_decrement_nesting()
+        for device_type in enabled:
+            torch.set_autocast_enabled(device_type, False)
+        with without_enclosing_modes(), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        for _ in range(nesting - 1):
+            torch.autocast_increment_nesting()
+        for device_type, was_enabled in enabled.items():
+            torch.set_autocast_enabled(device_type, was_enabled)

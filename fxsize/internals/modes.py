@@ -13,6 +13,8 @@ _push_dispatch_mode = require("torch._C:_push_on_torch_dispatch_stack")
 _pop_dispatch_mode = require("torch._C:_pop_torch_dispatch_stack")
 _function_mode_count = require("torch._C:_len_torch_function_stack")
 _function_mode_at = require("torch._C:_get_function_stack_at")
+_push_function_mode = require("torch._C:_push_on_torch_function_stack")
+_pop_function_mode = require("torch._C:_pop_torch_function_stack")
 _DeviceContext = require("torch.utils._device:DeviceContext")
 
 
@@ -45,3 +47,14 @@ def reentered(mode: Any) -> Iterator[None]:
     """Make a function mode active inside a call that it is handling itself."""
     with contextlib.nullcontext() if mode in function_modes() else mode:
         yield
+
+
+@contextlib.contextmanager
+def without_enclosing_modes() -> Iterator[None]:
+    """Set aside the caller's function modes, such as `with torch.device(...)`."""
+    modes = [_pop_function_mode() for _ in range(_function_mode_count())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            _push_function_mode(mode)

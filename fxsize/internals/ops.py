@@ -8,6 +8,7 @@ import torch
 from fxsize.internals.private import OpOverload, require
 
 _has_kernel = require("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_is_dispatched = require("torch._C:_dispatch_has_kernel")
 _COMPOSITE = require("torch._C:DispatchKey").CompositeImplicitAutograd
 
 
@@ -38,8 +39,8 @@ class Operator:
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
         self.reads_values = bool({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(overload.tags))
         self.changes_layout = torch.Tag.inplace_view in overload.tags
+        self.is_dispatched = bool(_is_dispatched(self.full_name))  # TorchScript's own ops are not
         self.is_composite = self._has(_COMPOSITE) and not self._has("CPU") and not self._has("Meta")
-        self.returns_nothing = not schema.returns
         self._arguments = schema.arguments
         self.written = [
             (position, argument.name)
@@ -49,10 +50,7 @@ class Operator:
         self.has_out_argument = any(argument.is_out for argument in schema.arguments)
 
     def _has(self, key: Any) -> bool:
-        try:
-            return bool(_has_kernel(self.full_name, key))
-        except RuntimeError:  # TorchScript's prim ops are unknown to the dispatcher
-            return False
+        return self.is_dispatched and bool(_has_kernel(self.full_name, key))
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Every argument under its schema name, with defaults filled in."""
@@ -83,3 +81,8 @@ class Operator:
             if len(others) == len(names) + 1 and [other.name for other in others if other.name != "generator"] == names:
                 return overload
         return None
+
+
+def is_autocast(name: str, device_type: str) -> bool:
+    """Whether the installed torch has an autocast kernel for the operator."""
+    return find_op(name) is not None and bool(_has_kernel(name, f"Autocast{device_type.upper()}"))

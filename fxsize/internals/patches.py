@@ -57,7 +57,7 @@ def _install(name: str) -> None:
         holder, _, attribute = path.rpartition(".")
         owner = require(f"{module}:{holder}")
 
-        @functools.wraps(original, updated=())
+        @functools.wraps(original)
         def switch(*args: Any, **kwargs: Any) -> Any:
             replacement = _thread.replacements.get(name)
             if replacement is None:

@@ -35,8 +35,7 @@ def require(name: str) -> Any:
         return pkgutil.resolve_name(name)
     except (AttributeError, ImportError) as error:
         raise TorchVersionError(
-            f"torch {torch.__version__} has no {name}, which fxsize needs. "
-            f"Install torch {_TESTED}, or upgrade fxsize."
+            f"torch {torch.__version__} has no {name}, which fxsize needs. Install torch {_TESTED}, or upgrade fxsize."
         ) from error
 
 
@@ -52,7 +51,7 @@ factory_functions = require("torch.utils._device:_device_constructors")
 parse_to_arguments = require("torch._C._nn:_parse_to")
 is_wrapper_subclass = require("torch.utils._python_dispatch:is_traceable_wrapper_subclass")
 make_subclass = require("torch:Tensor._make_subclass")
-make_sparse_coo = require("torch:_sparse_coo_tensor_with_dims_and_tensors")
+make_sparse_coo = require("torch:ops.aten._sparse_coo_tensor_with_dims_and_tensors")
 
 
 def sequence_number(node: Any) -> int:

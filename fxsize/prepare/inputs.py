@@ -45,7 +45,9 @@ class Input:
         try:
             shape = tuple(operator.index(size) for size in self.shape)
         except TypeError:
-            raise OptionError(f"A shape is a sequence of whole numbers, such as (8, 128), not {self.shape!r}.") from None
+            raise OptionError(
+                f"A shape is a sequence of whole numbers, such as (8, 128), not {self.shape!r}."
+            ) from None
         if any(size < 0 for size in shape):
             raise OptionError(f"The shape {shape} has a negative size. Give every size, the batch included.")
         if self.batch_dim is not None and shape and not -len(shape) <= self.batch_dim < len(shape):

@@ -168,6 +168,8 @@ class Copier:
         return duplicate
 
     def _copy_tuple(self, original: tuple[Any, ...]) -> tuple[Any, ...]:
+        if isinstance(original, nn.utils.rnn.PackedSequence):  # its batch sizes stay on the host, and are only read
+            self._remember(original.batch_sizes, original.batch_sizes)
         items = [self(item) for item in original]
         if all(new is old for new, old in zip(items, original, strict=True)):
             return original

@@ -30,9 +30,9 @@ class Source:
     dtype: torch.dtype
 
     def read(self, dtype: torch.dtype) -> torch.Tensor | None:
-        """The values in one row, or None if the caller has dropped them."""
+        """The values in one row on the CPU, or None if the caller has dropped them."""
         storage = self.storage()
-        return None if storage is None else view_of(storage, self.dtype).to(dtype)
+        return None if storage is None else view_of(storage, self.dtype).to("cpu", dtype)
 
 
 # Called for each new storage with a tensor that covers it, its values (a number for an Input's fill), and its role.
@@ -78,7 +78,7 @@ class Subject:
         self.precision = parse_precision(precision)
         self._sources: dict[int, Source] = {}
         self._parameters: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor]] = {}
-        with plain_torch(), torch.inference_mode(False):
+        with torch.inference_mode(False), plain_torch():
             copier = Copier(self._weight_copies())
             self.model: nn.Module = copier(model)
             self._extras = copier(extras)
@@ -89,13 +89,14 @@ class Subject:
             self.model.train()
         self.name = type(innermost(self.model)).__name__
         self.notes: list[Note] = [WRAPPER_NOTES[code] for code in sorted(copier.wrappers)]
-        self._take_inputs(inputs, kwargs, takes_inputs)
+        self._take_inputs(inputs, kwargs)
+        self._name_inputs(takes_inputs)
 
-    def with_inputs(self, inputs: Any, kwargs: Mapping[str, Any] | None = None) -> "Subject":
-        """The same model with other inputs, which go to its forward."""
+    def with_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Subject":
+        """The same model with other arguments for its forward, made of Inputs and of this subject's own inputs."""
         other = copy.copy(self)
-        other._sources = dict(self._sources)
-        other._take_inputs(inputs, kwargs, None)
+        other.args, other.kwargs = args, kwargs
+        other._name_inputs(None)
         return other
 
     def _weight_copies(self) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -112,11 +113,8 @@ class Subject:
 
         return convert
 
-    def _take_inputs(
-        self, inputs: Any, kwargs: Mapping[str, Any] | None, takes_inputs: tuple[Callable[..., Any], int] | None
-    ) -> None:
+    def _take_inputs(self, inputs: Any, kwargs: Mapping[str, Any] | None) -> None:
         def remember(new: torch.Tensor, old: torch.Tensor) -> None:
-            self._sources.pop(storage_address(new), None)
             if not old.is_meta:
                 storage = old.untyped_storage()
                 self._sources[storage_address(new)] = Source(lambda: storage, old.dtype)
@@ -126,9 +124,11 @@ class Subject:
         def convert(leaf: torch.Tensor | Input) -> torch.Tensor | Input:
             return leaf if isinstance(leaf, Input) else copies(_own_storage(leaf))
 
-        with plain_torch(), torch.inference_mode(False):
+        with torch.inference_mode(False), plain_torch():
             self.args, self.kwargs = Copier(convert, (torch.Tensor, Input))(split_inputs(inputs, kwargs))
-        function, skip = takes_inputs or (getattr(innermost(self.model), "forward", print), 0)
+
+    def _name_inputs(self, takes_inputs: tuple[Callable[..., Any], int] | None) -> None:
+        function, skip = takes_inputs or (innermost(self.model).forward, 0)
         self.arg_names = positional_names(function, len(self.args), skip)
         self._float_dtype = self.precision.cast_to or _weights_dtype(self.model)
         # The dtypes of Inputs that gave none. A run that fails may revise them.
@@ -158,12 +158,16 @@ class Subject:
         return ", ".join(described) or "none"
 
     def instantiate(self, device: torch.device, fill: Fill) -> Instance:
-        """A copy on `device`, whose storages `fill` gives their values. Roles are "weight" and "input"."""
+        """A copy on `device`, whose storages `fill` gives their values. Roles are "parameter", "buffer" and "input"."""
 
-        def copies_for(role: str) -> TensorCopies:
-            return TensorCopies(device, lambda new, old: fill(new, self._sources.get(storage_address(old)), role))
+        def fill_weight(new: torch.Tensor, old: torch.Tensor) -> None:
+            role = "parameter" if isinstance(old, nn.Parameter) else "buffer"
+            fill(new, self._sources.get(storage_address(old)), role)
 
-        weight_copies, input_copies = copies_for("weight"), copies_for("input")
+        weight_copies = TensorCopies(device, fill_weight)
+        input_copies = TensorCopies(
+            device, lambda new, old: fill(new, self._sources.get(storage_address(old)), "input")
+        )
         weights: list[torch.Tensor] = []
         batch_dims: dict[int, int | None] = {}
 

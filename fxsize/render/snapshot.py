@@ -10,7 +10,7 @@ from typing import Any
 
 from fxsize.allocator.blocks import UNMAPPED, Block
 from fxsize.allocator.caching import CachingAllocator
-from fxsize.allocator.replay import Replay, Ties, allocator_for, replay
+from fxsize.allocator.replay import Replay, allocator_for, replay
 from fxsize.allocator.settings import parse_settings
 from fxsize.results.trace import Allocation, MemoryTrace
 
@@ -20,10 +20,10 @@ _PICKLE_PROTOCOL = 4  # the newest that the viewer's own unpickler reads
 _DEFAULT_POOL = (0, 0)
 
 
-def snapshot_bytes(trace: MemoryTrace, *, ties: Ties = "oldest") -> bytes:
+def snapshot_bytes(trace: MemoryTrace) -> bytes:
     """A pickle of plain data, whose segments sum to the peak allocated and the peak reserved of `replay`."""
-    result = replay(trace, ties=ties)
-    history = _History(trace, ties)
+    result = replay(trace)
+    history = _History(trace)
     for event in trace.events[: _events_to_last_peak(trace, result)]:
         history.apply(event, fails=event is not None and event == result.failed_allocation)
     segments = list(history.segments())
@@ -57,9 +57,9 @@ def _events_to_last_peak(trace: MemoryTrace, result: Replay) -> int:
 class _History:
     """The allocator's actions as trace entries. Sizes are whole blocks, so that they sum to memory_allocated."""
 
-    def __init__(self, trace: MemoryTrace, ties: Ties) -> None:
+    def __init__(self, trace: MemoryTrace) -> None:
         self.entries: list[Record] = []
-        self.allocator: CachingAllocator = allocator_for(trace, ties, self._reserved_changed)
+        self.allocator: CachingAllocator = allocator_for(trace, self._reserved_changed)
         self._trace = trace
         self._live: dict[int, tuple[Block, Record]] = {}
         self._cause: list[Record] = []

@@ -120,3 +120,4 @@ class Measurement(Result):
     reserved_bytes: int
     torch_version: str
     notes: tuple[Note, ...]
+    tensor_peak_bytes: int | None = None  # on the CPU, the peak without the scratch inside kernels

@@ -2,9 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 # In `MemoryTrace.events`, a call of torch.cuda.empty_cache().
 EMPTY_CACHE = None
+
+# Which segment serves a request when free blocks of equal size lie in several. torch takes the oldest since
+# pytorch/pytorch#183591. Before, it took the lowest address, and drivers mostly hand out falling ones: the newest.
+Ties = Literal["oldest", "newest"]
 
 
 @dataclass(slots=True)
@@ -29,3 +34,4 @@ class MemoryTrace:
     events: Sequence[int | None]
     allocator: str = ""  # a PYTORCH_CUDA_ALLOC_CONF string
     limit_bytes: int | None = None  # the most that the allocator may reserve
+    ties: Ties = "oldest"

@@ -1,6 +1,8 @@
 import random
 from itertools import pairwise
 
+import dataclasses
+
 import pytest
 
 from fxsize.allocator.blocks import FREE, UNMAPPED, USED
@@ -24,7 +26,7 @@ def trace_of(sizes, events=None, settings="", limit=None, streams=None):
 
 
 def run(*arguments, ties="oldest", **options):
-    return replay(trace_of(*arguments, **options), ties=ties)
+    return replay(dataclasses.replace(trace_of(*arguments, **options), ties=ties))
 
 
 def reserved(result):

@@ -1,4 +1,5 @@
 import io
+import dataclasses
 import pickle
 import random
 import re
@@ -64,7 +65,8 @@ def check_totals(snapshot, peak_bytes, reserved_bytes, monkeypatch):
 @pytest.mark.parametrize(("seed", "ties"), [(0, "oldest"), (1, "oldest"), (2, "newest")])
 def test_torchs_tools_find_the_replays_totals(seed, ties, settings, limit, monkeypatch):
     trace = random_trace(seed, settings, limit)
-    result, snapshot = replay(trace, ties=ties), load(trace, ties=ties)
+    trace = dataclasses.replace(trace, ties=ties)
+    result, snapshot = replay(trace), load(trace)
     check_totals(snapshot, result.peak_bytes, result.reserved_bytes, monkeypatch)
 
     # The viewer undoes the history from the segments, so they must hold just what the history leaves.

@@ -1,0 +1,1 @@
+"""Models that the benchmarks and the tests share."""

@@ -1,0 +1,44 @@
+"""Switching a device's rules on for the current thread."""
+
+import contextlib
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from fxsize.devices import kernels
+from fxsize.devices.autocast import Autocast
+from fxsize.devices.cuda_api import cuda_answers
+from fxsize.devices.rules import Device, choice
+from fxsize.internals import answers
+from fxsize.internals.kernels import CHOICE_LAYER
+from fxsize.internals.ops import run_composite
+from fxsize.internals.patches import patched
+
+# Each module of the package registers its rules when it is imported.
+for _module in pkgutil.iter_modules(kernels.__path__):
+    importlib.import_module(f"{kernels.__name__}.{_module.name}")
+
+
+@contextlib.contextmanager
+def behaving_as(device: Device, empty_cache: Callable[[], None]) -> Iterator[None]:
+    """Meta tensors get the device's kernels and autocast, and torch.cuda answers as its card would."""
+
+    def choose(rule: Callable[..., Any], op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = rule(device, *args, **kwargs)
+        return run_composite(op, *args, **kwargs) if result is NotImplemented else result
+
+    device_type = device.target.type
+    choices = {name: functools.partial(choose, rule) for name, rule in choice.for_device(device_type).items()}
+    with Autocast(device) as autocast:
+        replacements = {
+            **answers.optimizer_answers(device_type),
+            **answers.autocast_answers(device_type, autocast.switch, autocast.clear_cache),
+            **answers.scaler_answers(),
+            **answers.eager_answers(),
+            **(cuda_answers(device, empty_cache) if device_type == "cuda" else {}),
+        }
+        with patched(replacements), CHOICE_LAYER.using(choices):
+            CHOICE_LAYER.switch(True)
+            yield

@@ -1,0 +1,141 @@
+"""Replacements that make torch's Python code treat meta tensors as the target's. See `patches.patched`."""
+
+import collections
+import contextlib
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fxsize.internals.kernels import plain_torch
+from fxsize.internals.modes import reentered
+from fxsize.internals.patches import Replacement
+from fxsize.internals.private import require
+
+_fresh_scaler_state = require("torch.amp.grad_scaler:_refresh_per_optimizer_state")
+_CAPTURABLE = "_get_capturable_supported_devices"
+
+
+def constant(value: Any) -> Replacement:
+    return lambda original, *args, **kwargs: value
+
+
+def _and_meta(original: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
+    return [*original(*args, **kwargs), "meta"]
+
+
+def optimizer_answers(device_type: str) -> dict[str, Replacement]:
+    """Foreach, fused and capturable optimizers are available where the target has them."""
+    answers: dict[str, Replacement] = {
+        "torch.optim.optimizer:_get_fused_kernels_supported_devices": _and_meta,
+        "torch.utils._foreach_utils:_get_foreach_kernels_supported_devices": _and_meta,  # gradient clipping
+    }
+    if device_type == "cuda":
+        answers["torch.optim.optimizer:_get_foreach_kernels_supported_devices"] = _and_meta
+        homes = {kind.__module__ for kind in torch.optim.Optimizer.__subclasses__()}
+        for home in homes:
+            if home.startswith("torch.optim.") and hasattr(sys.modules[home], _CAPTURABLE):
+                answers[f"{home}:{_CAPTURABLE}"] = _and_meta
+    return answers
+
+
+def autocast_answers(
+    device_type: str, switch: Callable[[bool], None], clear_cache: Callable[[], None]
+) -> dict[str, Replacement]:
+    """Autocast for "meta" means the target's. Torch still keeps the state; `switch` hears of each change."""
+
+    def as_target(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        args = tuple(device_type if isinstance(arg, str) and arg == "meta" else arg for arg in args)
+        if kwargs.get("device_type") == "meta":
+            kwargs["device_type"] = device_type
+        return original(*args, **kwargs)
+
+    def set_enabled(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        as_target(original, *args, **kwargs)
+        switch(torch.is_autocast_enabled(device_type))
+
+    def clear(original: Callable[[], None]) -> None:
+        original()
+        clear_cache()
+
+    answers: dict[str, Replacement] = {
+        "torch:autocast.__init__": as_target,
+        "torch:is_autocast_enabled": as_target,
+        "torch:get_autocast_dtype": as_target,
+        "torch.amp:is_autocast_available": as_target,
+        "torch:set_autocast_enabled": set_enabled,
+        "torch:clear_autocast_cache": clear,
+    }
+    if device_type == "cuda":
+        answers["torch.cuda.amp.common:amp_definitely_not_available"] = constant(False)
+    return answers
+
+
+def backward_answers(
+    during: Callable[[], contextlib.AbstractContextManager[Any]], function_mode: Any
+) -> dict[str, Replacement]:
+    """Each backward pass runs inside `during()`, and with `function_mode`, which torch has set aside by then."""
+
+    def run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with during(), reentered(function_mode):
+            return original(*args, **kwargs)
+
+    return {"torch.autograd:_engine_run_backward": run_backward}
+
+
+def eager_answers() -> dict[str, Replacement]:
+    """Functions under torch.compile run as written."""
+    return {"torch._dynamo.eval_frame:_callback_from_stance": constant(None)}
+
+
+class RandomState:
+    """Stands in for torch's global generator, which belongs to the caller and to other threads."""
+
+    def __init__(self) -> None:
+        self._draws = 0
+
+    def next_seed(self) -> int:
+        self._draws += 1
+        return self._draws
+
+    def answers(self) -> dict[str, Replacement]:
+        def get_state(original: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+            with plain_torch():
+                return torch.tensor(self._draws, device="cpu")
+
+        def set_state(original: Any, state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+            with plain_torch():
+                self._draws = int(state) if state.numel() == 1 and not state.is_meta else 0
+
+        def seed(original: Any, seed: int) -> torch.Generator:
+            self._draws = int(seed) % 2**32
+            return torch.Generator().manual_seed(self._draws)
+
+        answers: dict[str, Replacement] = {
+            "torch.cuda:manual_seed": constant(None),
+            "torch.cuda:manual_seed_all": constant(None),
+            "torch.cuda:get_rng_state": get_state,
+            "torch.cuda:set_rng_state": set_state,
+        }
+        for home in ("torch", "torch.random"):
+            answers |= {f"{home}:get_rng_state": get_state, f"{home}:set_rng_state": set_state}
+            answers[f"{home}:manual_seed"] = seed
+        return answers
+
+
+def scaler_answers() -> dict[str, Replacement]:
+    """A GradScaler works on a fresh twin of itself, so that one which the caller owns keeps its state."""
+    twins: dict[int, tuple[Any, Any]] = {}
+
+    def on_twin(original: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        if id(scaler) not in twins:
+            twin = object.__new__(type(scaler))
+            vars(twin).update(copy.copy(vars(scaler)), _scale=None, _growth_tracker=None)
+            twin._per_optimizer_states = collections.defaultdict(_fresh_scaler_state)
+            twins[id(scaler)] = twins[id(twin)] = (twin, scaler)
+        return original(twins[id(scaler)][0], *args, **kwargs)
+
+    methods = ("scale", "unscale_", "step", "update", "get_scale")
+    return {f"torch.amp:GradScaler.{method}": on_twin for method in methods}

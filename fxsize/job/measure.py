@@ -1,0 +1,168 @@
+"""`measure`: the job that `budget` predicts, run for real on a copy."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxsize.cards.card import Card
+from fxsize.errors import FxsizeError, OptionError
+from fxsize.internals.cpu_memory import CpuMemory
+from fxsize.internals.isolation import clean_thread_state, preserved_random_state
+from fxsize.job.loop import Loop
+from fxsize.job.options import Job, make_job, present_card, target_of
+from fxsize.prepare.subject import Source
+from fxsize.record.attempts import simulate
+from fxsize.record.failures import explain
+from fxsize.record.notebook import Notebook
+from fxsize.record.simulation import Simulation
+from fxsize.results.budget import Measurement
+
+
+def measure(
+    model: nn.Module,
+    inputs: Any = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    device: str | Card | torch.device | None = None,
+    mode: str = "train",
+    optimizer: Any = "adamw",
+    loss: Callable[[Any], Any] | None = None,
+    precision: str | None = None,
+    activation_checkpointing: Any = None,
+    micro_batches: int = 1,
+    step: Callable[..., Any] | None = None,
+    steps: int = 3,
+    allocator: str | None = None,
+    parallel: Any = None,
+    world_size: int = 1,
+) -> Measurement:
+    """Run the job on the CPU or on a GPU of this machine, and report its peak. The arguments are those of `budget`."""
+    if parallel is not None or world_size != 1:
+        raise OptionError("measure runs one process on one device. Use budget for parallel and world_size.")
+    if allocator:
+        raise OptionError(
+            "measure cannot change this process's allocator. Start it with "
+            f"PYTORCH_CUDA_ALLOC_CONF={allocator}, and leave allocator out."
+        )
+    real_device = _device_at_hand(device)
+    job = make_job(
+        model,
+        inputs,
+        kwargs=kwargs,
+        mode=mode,
+        optimizer=optimizer,
+        loss=loss,
+        precision=precision,
+        activation_checkpointing=activation_checkpointing,
+        micro_batches=micro_batches,
+        step=step,
+        steps=steps,
+    )
+    _settle_dtypes(job, real_device)
+    notebook = Notebook()
+    tensor_peak = None
+    with clean_thread_state(), preserved_random_state(real_device):
+        if real_device.type == "cuda":
+            settings, peak, reserved = _on_card(job, real_device, notebook)
+        else:
+            with CpuMemory() as memory:
+                settings = _run(job, real_device, notebook, memory.start)
+            peak, tensor_peak = memory.peaks()
+            reserved = peak
+    return Measurement(
+        model_name=job.subject.name,
+        device="cpu" if real_device.type == "cpu" else f"{real_device} ({torch.cuda.get_device_name(real_device)})",
+        mode=mode,
+        settings=settings,
+        peak_bytes=peak,
+        reserved_bytes=reserved,
+        tensor_peak_bytes=tensor_peak,
+        torch_version=str(torch.__version__),
+        notes=(*job.subject.notes, *notebook.notes()),
+    )
+
+
+def _device_at_hand(device: Any) -> torch.device:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    present = present_card(device)
+    if present is not None:
+        return present
+    target = target_of(device)
+    if target.type == "cpu":
+        return torch.device("cpu")
+    if target.name == "cuda" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    for index in range(torch.cuda.device_count()):
+        with contextlib.suppress(OptionError):  # a card that the table lacks
+            if target_of(torch.cuda.get_device_name(index)).name == target.name:
+                return torch.device("cuda", index)
+    wanted = "GPU" if target.name == "cuda" else target.name
+    raise OptionError(f"measure runs for real, and this machine has no {wanted}. Use budget, or measure on 'cpu'.")
+
+
+def _settle_dtypes(job: Job, device: torch.device) -> None:
+    """Inputs given by shape alone take the dtypes that `budget` would give them."""
+
+    def one_step(simulation: Simulation) -> None:
+        loop = Loop(job, simulation.instance, device.type, simulation.device.note)
+        simulation.begin_step()
+        loop.run_step()
+
+    if job.subject.guessed_dtypes:
+        with contextlib.suppress(FxsizeError):  # the real run has the last word
+            simulate(job.subject, target_of(device), one_step)
+
+
+def _on_card(job: Job, device: torch.device, notebook: Notebook) -> tuple[dict[str, str], int, int]:
+    with torch.cuda.device(device):
+        gc.collect()
+        torch.cuda.empty_cache()
+        allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        if reserved:
+            notebook.add(
+                "card-in-use",
+                "This process already held memory on the card, which is subtracted. Workspaces that it already had "
+                "are not counted again; a fresh process gives the exact figure.",
+            )
+        try:
+            settings = _run(job, device, notebook, torch.cuda.reset_peak_memory_stats)
+            torch.cuda.synchronize()
+            return settings, torch.cuda.max_memory_allocated() - allocated, torch.cuda.max_memory_reserved() - reserved
+        finally:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def _run(job: Job, device: torch.device, notebook: Notebook, start_counting: Callable[[], None]) -> dict[str, str]:
+    def fill(tensor: torch.Tensor, source: Source | float | None, role: str) -> None:
+        values = source.read(tensor.dtype) if isinstance(source, Source) else source
+        if isinstance(values, torch.Tensor):
+            tensor.copy_(values.as_strided(tensor.shape, tensor.stride()))
+        elif values is not None:
+            tensor.fill_(values)
+        elif role == "buffer" or not tensor.is_floating_point():
+            tensor.fill_(1)
+        else:
+            tensor.normal_(std=0.02 if role == "parameter" else 1.0)
+        if values is None and role == "parameter":
+            notebook.add("random-weights", "Weights on meta were given random values.")
+
+    try:
+        instance = job.subject.instantiate(device, fill)
+        instance.weights.clear()
+        start_counting()
+        loop = Loop(job, instance, device.type, notebook.add)
+        for _ in range(job.steps):
+            loop.run_step()
+    except FxsizeError:
+        raise
+    except torch.OutOfMemoryError as error:
+        raise FxsizeError(f"The job ran out of memory on {device}. budget shows what it needs.") from error
+    except Exception as error:
+        raise explain(error, {}, job.subject.describe_inputs(), []) from error
+    return loop.settings

@@ -1,0 +1,112 @@
+"""Running a job as often as it takes to settle what was not given: input dtypes, and conditions on unknown values."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+
+from fxsize.cards.target import Target
+from fxsize.errors import FxsizeError, ModelError
+from fxsize.internals.isolation import Worker, run_isolated
+from fxsize.prepare.subject import Subject
+from fxsize.record.failures import explain
+from fxsize.record.simulation import Simulation
+from fxsize.results.base import Note
+
+T = TypeVar("T")
+
+MOST_RETRIES = 8
+
+
+@dataclass
+class _Attempt(Generic[T]):
+    simulation: Simulation
+    outcomes: dict[str, bool]
+    result: T | None = None
+    error: Exception | None = None
+
+    def merit(self) -> tuple[bool, int]:
+        """A run that ends beats one that fails; then the higher peak wins, or the later failure."""
+        if self.error is not None:
+            return False, self.simulation.position.tick
+        return True, self.simulation.ledger.peak_requested()
+
+
+def simulate(subject: Subject, target: Target, job: Callable[[Simulation], T]) -> tuple[T, tuple[Note, ...]]:
+    """What `job` returns from a running simulation, and the notes of that run.
+
+    `job` may be called several times, each with a fresh copy of the subject. A failure becomes a ModelError.
+    """
+
+    def attempt(outcomes: dict[str, bool]) -> _Attempt[T]:
+        def run(worker: Worker) -> _Attempt[T]:
+            simulation = Simulation(subject, target, worker, outcomes)
+            try:
+                with simulation.running():
+                    return _Attempt(simulation, outcomes, result=job(simulation))
+            except Exception as error:
+                if isinstance(error, FxsizeError) and not isinstance(error, ModelError):
+                    raise
+                return _Attempt(simulation, outcomes, error=error)
+
+        return run_isolated(run)
+
+    best = _settle_conditions(_settle_dtypes(subject, attempt), attempt)
+    notes = (*subject.notes, *best.simulation.notebook.notes())
+    if best.error is not None:
+        modules = {path: type(module).__name__ for path, module in best.simulation.instance.modules.items()}
+        raise explain(best.error, modules, subject.describe_inputs(), _hints(best.error, notes)) from best.error
+    return best.result, notes  # type: ignore[return-value]
+
+
+def _settle_dtypes(subject: Subject, attempt: Callable[[dict[str, bool]], _Attempt[T]]) -> _Attempt[T]:
+    """An input given by shape alone becomes an integer or a mask where that takes the run further."""
+    best = attempt({})
+    guesses = subject.guessed_dtypes
+    has_improved = True
+    while best.error is not None and has_improved:
+        has_improved = False
+        for leaf, dtype in [(leaf, dtype) for dtype in (torch.int64, torch.bool) for leaf in guesses]:
+            if best.error is None or not guesses[leaf].is_floating_point:
+                continue
+            before, guesses[leaf] = guesses[leaf], dtype
+            other = attempt({})
+            if other.merit() > best.merit():
+                best, has_improved = other, True
+            else:
+                guesses[leaf] = before
+    return best
+
+
+def _settle_conditions(best: _Attempt[T], attempt: Callable[[dict[str, bool]], _Attempt[T]]) -> _Attempt[T]:
+    """Change one assumed outcome at a time, and keep the change if the run then takes more memory."""
+    tried: set[tuple[str, bool]] = set()
+    while True:
+        conditions = list(best.simulation.values.open_conditions.items())
+        if best.error is not None:
+            conditions.reverse()  # the last one before a failure is its likeliest cause
+        untried = [(site, outcome) for site, outcomes in conditions for outcome in outcomes]
+        untried = [change for change in untried if change not in tried]
+        if not untried:
+            return best
+        if len(tried) == MOST_RETRIES:
+            message = f"Only {MOST_RETRIES} other outcomes of assumed conditions were tried; more may take more memory."
+            best.simulation.notebook.add("outcomes-untried", message)
+            return best
+        tried.add(untried[0])
+        other = attempt({**best.outcomes, untried[0][0]: untried[0][1]})
+        if other.merit() > best.merit():
+            best = other
+
+
+def _hints(error: Exception, notes: tuple[Note, ...]) -> list[str]:
+    assumed = [note.location for note in notes if note.code.endswith("-assumed") and note.location]
+    if assumed:
+        return [
+            f"Values read at {assumed[-1]} were assumed, which may be the cause. Pass real tensors as inputs, and a "
+            "model with real weights."
+        ]
+    if "meta" in str(error).lower().split() or "meta tensor" in str(error).lower():
+        return ["This code needs real memory, which meta tensors lack. fxsize.measure runs it for real."]
+    return []

@@ -1,0 +1,89 @@
+"""Where a run is: its step, phase and module."""
+
+import bisect
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from fxsize.internals.private import current_autograd_node, next_sequence_number, sequence_number
+
+# Kept on the error itself: holding an error that the model catches would keep its frames' tensors alive.
+_FAILED_MODULE = "_fxsize_module"
+
+
+def failed_module(error: BaseException) -> str | None:
+    """The path of the innermost module whose forward raised `error`."""
+    return vars(error).get(_FAILED_MODULE)
+
+
+class Position:
+    def __init__(self) -> None:
+        self.step = 0
+        self.phase = "setup"
+        self.tick = 0  # counts operators
+        self.in_backward = False
+        self.stack: list[str] = []  # the paths of the modules whose forward is running
+        self.calls = 0  # counts module calls
+        self.after_backward: Callable[[], None] = lambda: None
+        # Autograd numbers its nodes as it makes them, which tells the module of each node in the backward pass.
+        self._node_numbers = [0]
+        self._node_modules = [""]
+
+    @property
+    def is_differentiating(self) -> bool:
+        """In the backward pass, and not recomputing a module's forward."""
+        return self.in_backward and not self.stack
+
+    def module(self) -> str:
+        if self.stack:
+            return self.stack[-1]
+        node = current_autograd_node() if self.in_backward else None
+        if node is None:
+            return ""
+        return self._node_modules[bisect.bisect_right(self._node_numbers, sequence_number(node)) - 1]
+
+    def begin_step(self) -> None:
+        self.step += 1
+        self.phase = "forward"
+
+    def watch_call(
+        self, path: str, module: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        is_outermost = not self.stack and self.phase in ("forward", "loss", "optimizer")
+        if is_outermost:
+            self.phase = "forward"
+        self.calls += 1
+        self.stack.append(path)
+        self._mark(path)
+        try:
+            return call(*args, **kwargs)
+        except Exception as error:
+            vars(error).setdefault(_FAILED_MODULE, path)
+            raise
+        finally:
+            self.stack.pop()
+            self._mark(self.stack[-1] if self.stack else "")
+            if is_outermost:
+                self.phase = "loss"
+
+    def _mark(self, path: str) -> None:
+        number = next_sequence_number()
+        if number == self._node_numbers[-1]:
+            self._node_modules[-1] = path
+        else:
+            self._node_numbers.append(number)
+            self._node_modules.append(path)
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        if self.in_backward or self.stack:  # reentrant checkpointing, or a forward that takes a gradient itself
+            yield
+            return
+        self.in_backward, self.phase = True, "backward"
+        try:
+            yield
+        finally:
+            self.in_backward, self.phase = False, "optimizer"
+        self.after_backward()

@@ -1,0 +1,136 @@
+"""One run on meta tensors that behaves as if it were on the target."""
+
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from fxsize.cards.target import Target
+from fxsize.devices.model import behaving_as
+from fxsize.devices.rules import Device
+from fxsize.internals.answers import RandomState, backward_answers
+from fxsize.internals.frames import current_location
+from fxsize.internals.isolation import Worker
+from fxsize.internals.kernels import plain_torch
+from fxsize.internals.modules import own_buffers, own_parameters, watching_calls
+from fxsize.internals.patches import collector_paused, patched
+from fxsize.internals.private import TORCH_RELEASE, storage_address
+from fxsize.prepare.structures import tensors_in
+from fxsize.prepare.subject import Instance, Source, Subject
+from fxsize.prepare.tensors import META, dense_parts
+from fxsize.record.host import Twins
+from fxsize.record.ledger import Ledger
+from fxsize.record.notebook import Notebook
+from fxsize.record.placement import Placement
+from fxsize.record.position import Position
+from fxsize.record.recipes import Basis, Recipe, Value
+from fxsize.record.recorder import Recorder
+from fxsize.record.values import Values
+
+
+class Simulation:
+    """`instance` is a fresh copy of the subject, already on the target: its weights and inputs are in the ledger."""
+
+    def __init__(self, subject: Subject, target: Target, worker: Worker, outcomes: Mapping[str, bool]) -> None:
+        self.subject = subject
+        self.notebook = Notebook()
+        self.device = Device(target, TORCH_RELEASE, self.notebook.add)
+        self.position = Position()
+        self.ledger = Ledger(self.position)
+        self._random = RandomState()
+        self.values = Values(self.ledger, self.position, self.notebook, self._random, outcomes)
+        has_card = target.type == "cuda"
+        twins = Twins(self.ledger, self.position, has_card)
+        self._recorder = Recorder(self.device, worker, self.position, self.ledger, self.values, twins, self.notebook)
+        self._placement = Placement(has_card, self._recorder, self.ledger, self.values, twins)
+        self.instance = self._load()
+        twins.counterpart = self.instance.copy_of
+
+    def _load(self) -> Instance:
+        values: dict[int, Value] = {}
+
+        def keep_values(tensor: torch.Tensor, source: Source | float | None, role: str) -> None:
+            if source is not None:
+                values[storage_address(tensor)] = _value_of(tensor, source, role)
+
+        def place(tensor: torch.Tensor, category: str, module: str, is_weight: bool) -> None:
+            for part in dense_parts(tensor):
+                address = storage_address(part)
+                if address not in self.ledger.live and (part.is_meta or part.is_quantized):
+                    storage = self.ledger.track(part, category, module, category)
+                    storage.value, storage.is_weight = values.get(address), is_weight
+
+        instance = self.subject.instantiate(META, keep_values)
+        for path, module in _in_order_of_moving(instance).items():
+            for parameter in own_parameters(module):
+                place(parameter, "parameters", path, True)
+            for buffer in own_buffers(module):
+                place(buffer, "buffers", path, False)
+        for tensor in instance.weights:
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            place(tensor, "parameters" if is_parameter else "buffers", "", is_parameter)
+        self.ledger.allocate(self.subject.packed_bytes, "parameters", "", "packed weights")
+        for tensor in tensors_in((instance.args, instance.kwargs)):
+            place(tensor, "inputs", "", False)
+        instance.weights.clear()  # the model alone decides how long they live
+        return instance
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        replacements = {
+            **self._random.answers(),
+            **backward_answers(self.position.backward, self._placement),
+            "torch:save": self._skip_save,
+        }
+        try:
+            with (
+                collector_paused,
+                behaving_as(self.device, self.ledger.empty_cache),
+                patched(replacements),
+                torch.jit.optimized_execution(False),  # its profile would be shared with the caller's modules
+                watching_calls(self.instance.modules, self.position.watch_call),
+                self._recorder,
+                self._placement,
+            ):
+                yield
+        finally:
+            self._recorder.in_place.settle()
+            self.ledger.close()
+
+    def begin_step(self) -> None:
+        if self.position.step:
+            gc.collect(0)  # a real run's collector would also have come by
+        self.position.begin_step()
+        self.values.begin_step()
+        self._recorder.begin_step()
+
+    def unobserved(self) -> contextlib.AbstractContextManager[None]:
+        """For the job's own bookkeeping, which is neither recorded nor slowed by the modes."""
+        self._recorder.in_place.settle()
+        return plain_torch()
+
+    def _skip_save(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        message = "torch.save was skipped, so that no file is overwritten with tensors that have no values."
+        self.notebook.add("save-skipped", message, current_location())
+
+
+def _value_of(tensor: torch.Tensor, source: Source | float, role: str) -> Value:
+    dtype, length = tensor.dtype, tensor.numel()
+    if not isinstance(source, Source):
+        return Value(Recipe(lambda: torch.full((length,), source, dtype=dtype, device="cpu")), 0, False)
+    is_weight = role == "parameter"
+    return Value(Recipe(lambda: source.read(dtype), Basis.WEIGHTS if is_weight else Basis.INPUTS), 0, is_weight)
+
+
+def _in_order_of_moving(instance: Instance) -> dict[str, torch.nn.Module]:
+    """`Module.to` moves a module's children before its own tensors, and the allocator sees that order."""
+    ordered: dict[str, torch.nn.Module] = {}
+    open_paths: list[str] = []
+    for path in instance.modules:
+        while open_paths and open_paths[-1] and not path.startswith(open_paths[-1] + "."):
+            finished = open_paths.pop()
+            ordered[finished] = instance.modules[finished]
+        open_paths.append(path)
+    return ordered | {path: instance.modules[path] for path in reversed(open_paths)}
