@@ -1,6 +1,7 @@
 """Reading the CPU allocator through torch's profiler."""
 
 import functools
+import gc
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ class CpuMemory:
         self._profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
 
     def __enter__(self) -> "CpuMemory":
+        gc.collect()  # earlier garbage would be freed on this run's account
         # The profiler logs each start and stop to stderr, at a level that it reads when it is first used.
         with mock.patch.dict(os.environ, KINETO_LOG_LEVEL=os.environ.get("KINETO_LOG_LEVEL", "6")):
             self._profile.__enter__()

@@ -6,6 +6,7 @@ import enum
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -115,6 +116,8 @@ class Copier:
             return self._copy_tuple(value)
         if isinstance(value, (types.FunctionType, types.MethodType, functools.partial)):
             return self._copy_callable(value)
+        if kind is weakref.ref:
+            return self._copy_reference(value)
         if isinstance(value, torch.ScriptObject):
             self.packed.append(value)
             return self._remember(value, value)
@@ -196,6 +199,12 @@ class Copier:
             if old != types.CellType():
                 new.cell_contents = self(old.cell_contents)
         return duplicate
+
+    def _copy_reference(self, reference: weakref.ref[Any]) -> weakref.ref[Any]:
+        target = reference()
+        if isinstance(target, collections.OrderedDict):  # a hook's handle must not reach the original's hooks
+            return weakref.ref(self(target))
+        return weakref.ref(self._copies[id(target)]) if id(target) in self._copies else reference
 
     def _copy_object(self, original: Any) -> Any:
         slots = _slots(original)

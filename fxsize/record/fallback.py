@@ -44,7 +44,7 @@ def run_for_shapes(
     originals: dict[int, torch.Tensor] = {}
 
     def real_copy(tensor: torch.Tensor) -> torch.Tensor:
-        parts = [values.read(part)[0].clone() for part in dense_parts(tensor)]
+        parts = [values.read(part, may_use_weights=False)[0].clone() for part in dense_parts(tensor)]
         real = parts[0] if tensor.layout == torch.strided else sparse_like(tensor, parts)
         originals[id(real)] = tensor
         return real

@@ -120,7 +120,7 @@ class Placement(TorchFunctionMode):
             raise ModelError(f"The code puts a tensor on {device}, but the target is {target}. Change one of the two.")
         return self._has_card and kind == "cpu"
 
-    def _on(self, device: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
+    def _on(self, device: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._recorder.to_host = self._means_host(device)
         try:
             return func(*args, **kwargs)

@@ -93,15 +93,15 @@ class Values:
             elif not storage.is_weight:  # weights keep their first values through every update
                 storage.value = None
 
-    def read(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Basis]:
+    def read(self, tensor: torch.Tensor, may_use_weights: bool = True) -> tuple[torch.Tensor, Basis]:
         """A real CPU tensor with the values of `tensor`, and what they rest on. It must not be written to."""
         if not tensor.is_meta:
             return tensor, Basis.INPUTS
         with plain_torch():
             storage = self._ledger.live.get(storage_address(tensor))
             operand = Operand(tensor, None if storage is None else storage.value)
-            data, basis = self._compute(operand)
-        if basis is Basis.WEIGHTS:
+            data, basis = self._compute(operand, may_use_weights)
+        if basis is Basis.WEIGHTS and may_use_weights:
             self._notebook.add(
                 "value-from-weights",
                 "The code reads values that depend on weights. They were computed from the model's present weights and "
@@ -110,9 +110,9 @@ class Values:
             )
         return data, basis
 
-    def _compute(self, operand: Operand) -> tuple[torch.Tensor, Basis]:
+    def _compute(self, operand: Operand, may_use_weights: bool) -> tuple[torch.Tensor, Basis]:
         # Outside the model, values are read for logging, which is not worth a real forward pass.
-        for use_weights in (True, False) if self._position.stack else (False,):
+        for use_weights in (True, False) if may_use_weights and self._position.stack else (False,):
             try:
                 return self._kitchen.serve(operand, use_weights)
             except (OverLimit, RuntimeError, IndexError):  # too costly, or an op that the CPU cannot run
