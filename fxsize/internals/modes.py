@@ -15,6 +15,7 @@ _function_mode_count = require("torch._C:_len_torch_function_stack")
 _function_mode_at = require("torch._C:_get_function_stack_at")
 _push_function_mode = require("torch._C:_push_on_torch_function_stack")
 _pop_function_mode = require("torch._C:_pop_torch_function_stack")
+_NO_DISPATCH = require("torch._C:_disabled_torch_dispatch_impl")
 _DeviceContext = require("torch.utils._device:DeviceContext")
 
 
@@ -31,6 +32,10 @@ class DispatchMode(TorchDispatchMode):
 
     def __exit__(self, *error: object) -> None:
         _pop_dispatch_mode(None)
+
+
+def has_own_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not _NO_DISPATCH
 
 
 def function_modes() -> list[Any]:

@@ -8,7 +8,7 @@ import torch
 from fxsize.devices.rules import Device, Scratch
 from fxsize.errors import FxsizeError, ModelError
 from fxsize.internals.isolation import Cancelled, Worker
-from fxsize.internals.modes import DispatchMode
+from fxsize.internals.modes import DispatchMode, has_own_dispatch
 from fxsize.internals.ops import Operator, run_composite
 from fxsize.internals.private import storage_address, without_function_modes
 from fxsize.prepare.tensors import META, dense_parts
@@ -73,7 +73,7 @@ class Recorder(DispatchMode):
         self._last_tick = self._position.tick + MOST_OPS_IN_A_STEP
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and any(kind is not _Tensor for kind in types):
+        if types and any(map(has_own_dispatch, types)):
             return NotImplemented  # a subclass such as DTensor goes first, and its own ops come back here
         op, route = self._routes.get(id(func)) or self._learn(func)
         if self.in_place.pending:
