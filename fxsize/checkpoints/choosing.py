@@ -29,7 +29,7 @@ def choose_weights(
     chosen, match, reason = candidates[0], None, "the likeliest by its key and size"
     if target is not None:
         if key is None and contents.version is None:
-            candidates += _unions(contents)
+            candidates += _unions(contents) + list(contents.loose.values())[:_MOST_TRIED]
         if isinstance(rename, Mapping):
             candidates = [weights for weights in candidates if rename.keys() <= weights.entries.keys()] or candidates
         matches = [match_weights(weights, target, rename) for weights in candidates]
@@ -51,11 +51,10 @@ def _fit(match: Match) -> tuple[int, int, int]:
     return len(match.loaded), len(match.mismatched), -match.faults * bool(match.loaded or match.mismatched)
 
 
-def _unlikelihood(weights: Weights) -> tuple[bool, bool, bool, int]:
+def _unlikelihood(weights: Weights) -> tuple[bool, bool, int]:
     key = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", weights.key[:200]).lower()
     size = sum(tensor.numel for tensor in weights.tensors.values())
-    unnamed = not any("." in name or name.endswith(("weight", "bias")) for name in weights.entries)
-    return unnamed, bool(_AVERAGED.search(key)), bool(key) and not _USUAL.search(key), -size
+    return bool(_AVERAGED.search(key)), bool(key) and not _USUAL.search(key), -size
 
 
 def _unions(contents: Contents) -> list[Weights]:
@@ -67,7 +66,7 @@ def _unions(contents: Contents) -> list[Weights]:
 def _weights_at(contents: Contents, key: object) -> Weights:
     if not isinstance(key, str):
         raise OptionError(f"key must be a string such as 'ema' or 'state_dict.model', not {key!r}.")
-    weights = contents.weights.get(key) or _gathered(contents, key.removesuffix("."))
+    weights = contents.weights.get(key) or contents.loose.get(key) or _gathered(contents, key.removesuffix("."))
     if not weights.entries and key not in contents.weights:
         raise unknown_name("key", key, [name or "''" for name in contents.weights])
     return weights

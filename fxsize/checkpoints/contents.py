@@ -8,7 +8,7 @@ import torch
 
 from fxsize.checkpoints.errors import MAX_HEADER_BYTES, MAX_NESTING, Unreadable, listed, past_limit, too_deep
 from fxsize.checkpoints.reader import Checkpoint
-from fxsize.checkpoints.stored import Placeholder, StoredTensor, is_array, members_of, tensors_in
+from fxsize.checkpoints.stored import Placeholder, StoredTensor, is_array, members_of, reachable, tensors_in
 from fxsize.internals.checkpoint_state import module_versions
 
 VERSION_KEY = "fxsize_format"
@@ -42,12 +42,13 @@ class Contents:
 
     version: int | None = None  # of save_checkpoint's format
     weights: dict[str, Weights] = field(default_factory=dict)
+    loose: dict[str, Weights] = field(default_factory=dict)  # other dicts with tensors: a loss, a mean and a std
     optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)
     schedulers: dict[str, dict[str, Any]] = field(default_factory=dict)
     scalers: dict[str, dict[str, Any]] = field(default_factory=dict)
     random_states: dict[str, Any] = field(default_factory=dict)
     epoch: Any = None
-    rest: dict[Any, Any] = field(default_factory=dict)  # top-level entries that hold none of the above
+    rest: dict[Any, Any] = field(default_factory=dict)  # the saved object without any of the above but `loose`
 
 
 def find_contents(checkpoint: Checkpoint) -> Contents:
@@ -55,8 +56,10 @@ def find_contents(checkpoint: Checkpoint) -> Contents:
     search = _Search()
     search.visit("", root, 0)
     contents = search.contents
-    if not contents.weights and not contents.optimizers:
-        contents.weights = search.doubtful
+    if not contents.weights:  # a model whose parameters are called W and b
+        beside_an_optimizer = {key: found for key, found in contents.loose.items() if key or _has_a_matrix(found)}
+        contents.weights = beside_an_optimizer if contents.optimizers else contents.loose
+        contents.loose = {}
     top = members_of(root)
     if VERSION_KEY in top:
         contents.version = _own_version(top)
@@ -107,12 +110,23 @@ def joined(key: str, name: object) -> str:
 
 
 def _rest(top: dict[Any, Any], contents: Contents) -> dict[Any, Any]:
-    if "" in contents.optimizers:
+    parts = {*contents.optimizers, *contents.schedulers, *contents.scalers, *contents.random_states}
+    if "" in parts:
         return {}
-    parts = [*contents.weights, *contents.optimizers, *contents.schedulers, *contents.scalers]
-    taken = {key[:end] for key in parts for end in (len(key), key.find("."))} | set(contents.random_states)
-    taken.update(contents.weights[""].entries if "" in contents.weights else ())
-    return {name: value for name, value in top.items() if key_text(name) not in taken}
+    parts.update(contents.weights, contents.weights[""].entries if "" in contents.weights else ())
+    above = {key[:end] for key in parts for end, letter in enumerate(key[:1000]) if letter == "."}
+
+    def pruned(key: str, members: dict[Any, Any], depth: int) -> dict[Any, Any]:
+        rest = {}
+        for name, value in members.items():
+            path = joined(key, name)
+            if path not in parts and not (path in above and isinstance(value, _CONTAINERS)):
+                rest[name] = value
+            elif path not in parts and depth < 8 and (inner := pruned(path, members_of(value), depth + 1)):
+                rest[name] = inner
+        return rest
+
+    return pruned("", top, 0)
 
 
 def _find_epoch(top: dict[Any, Any]) -> Any:
@@ -164,17 +178,18 @@ def _as_weights(key: str, members: dict[Any, Any], whole: bool = True) -> Weight
     return Weights(key, entries, versions)
 
 
-def _looks_like_weights(members: dict[Any, Any], tensors: dict[str, StoredTensor]) -> bool:
-    """As opposed to a dict with a loss or a random state among other things."""
-    if module_versions(members) or any("." in name or name.endswith(("weight", "bias")) for name in tensors):
-        return True
-    return len(tensors) == len(members) and any(t.shape and t.dtype.is_floating_point for t in tensors.values())
+def _named_as_weights(members: dict[Any, Any], weights: Weights) -> bool:
+    names = (name for name, tensor in weights.tensors.items() if tensor.shape)  # a metric has dots too, but no shape
+    return bool(module_versions(members)) or any("." in name or name.endswith(("weight", "bias")) for name in names)
+
+
+def _has_a_matrix(weights: Weights) -> bool:
+    return any(len(tensor.shape) > 1 for tensor in weights.tensors.values())
 
 
 class _Search:
     def __init__(self) -> None:
         self.contents = Contents()
-        self.doubtful: dict[str, Weights] = {}
         self._enclosing: set[int] = set()
         self._barren: set[int] = set()
         self._finds = self._names = self._characters = 0
@@ -212,11 +227,10 @@ class _Search:
         elif key and not isinstance(value, list | tuple) and _is_scheduler(key, members):
             contents.schedulers[key] = {name: item for name, item in members.items() if name != "optimizer"}
         else:
-            tensors = {n: t for n, t in members.items() if isinstance(n, str) and isinstance(t, StoredTensor)}
-            if tensors:
+            if any(isinstance(name, str) and isinstance(item, StoredTensor) for name, item in members.items()):
                 self._count(key, depth, len(members))
-                found = contents.weights if _looks_like_weights(members, tensors) else self.doubtful
-                found[key] = _as_weights(key, members, whole=False)
+                weights = _as_weights(key, members, whole=False)
+                (contents.weights if _named_as_weights(members, weights) else contents.loose)[key] = weights
                 self._finds += 1
             return False
         self._finds += 1
@@ -249,7 +263,9 @@ class _Search:
 
 
 def _is_random_state(value: object) -> bool:
-    """A generator's state is bytes or integers; a layer that is merely called `random_proj` is not."""
-    if isinstance(value, StoredTensor):
-        return value.dtype == torch.uint8 and len(value.shape) == 1
-    return isinstance(value, dict | list | tuple) and not any(t.dtype.is_floating_point for t in tensors_in(value))
+    """torch's is bytes, Python's is 625 integers, and NumPy's names itself. A `random_crop` is none of those."""
+    tensors = tensors_in(value)
+    if tensors:
+        return all(tensor.dtype == torch.uint8 and len(tensor.shape) == 1 for tensor in tensors)
+    sequences = (item for item in reachable(value) if isinstance(item, list | tuple))
+    return any(len(item) == 625 or (len(item) == 5 and item[0] == "MT19937") for item in sequences)

@@ -98,7 +98,8 @@ def load_checkpoint(
             resumption.scaler(scaler)
         if restore_rng:
             resumption.random()
-        fill(match, target, undo)
+        if device is None or device.type != "meta":
+            fill(match, target, undo)
         undo.pop_all()
 
     notes += resumption.notes

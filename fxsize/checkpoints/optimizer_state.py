@@ -32,7 +32,7 @@ class OptimizerPlan:
     saved: dict[str, Any]
     fault: str | None = None  # why none of it can be used
     states: dict[int, Any] = field(default_factory=dict)
-    dropped: list[str] = field(default_factory=list)
+    dropped: dict[int, str] = field(default_factory=dict)  # the names of those that keep their present state
     notes: list[Note] = field(default_factory=list)
 
 
@@ -89,15 +89,15 @@ def _plan(optimizer: Any, key: str, saved: dict[str, Any], names: Any, match: Ma
     for position, parameter in enumerate(parameters):
         state = saved["state"].get(index_of[id(parameter)]) if id(parameter) in index_of else None
         if id(parameter) not in index_of or (state and (id(parameter) in changed or not _fits(state, parameter))):
-            plan.dropped.append(name_of.get(id(parameter), f"parameter {position}"))
+            plan.dropped[position] = name_of.get(id(parameter), f"parameter {position}")
         elif state:
             plan.states[position] = state
     if plan.dropped and isinstance(optimizer, torch.optim.LBFGS):  # it has one flat state for all parameters
         plan.states.clear()
     if plan.dropped:
         message = (
-            f"The saved optimizer state does not fit {listed(plan.dropped, 50)} (changed or new), "
-            "for which the optimizer starts afresh."
+            f"The saved optimizer state does not fit {listed(plan.dropped.values(), 50)} (changed or new), "
+            "for which the optimizer keeps its own."
         )
         plan.notes.append(Note("checkpoint-optimizer-state-dropped", message))
     return plan
@@ -177,7 +177,11 @@ def load_optimizer(optimizer: Any, plan: OptimizerPlan) -> None:
         return materialize(plan.states[position], lambda t: t.read().to(device) if t.shape else t.read())
 
     indices = {index for group in plan.saved["param_groups"] for index in group["params"]}
-    state = {k: materialize(v) for k, v in plan.saved["state"].items() if isinstance(k, str) and k not in indices}
-    state.update({position: read_state(position) for position in plan.states})  # type: ignore[misc]
+    state: dict[Any, Any] = {
+        k: materialize(v) for k, v in plan.saved["state"].items() if isinstance(k, str) and k not in indices
+    }
+    state.update({position: read_state(position) for position in plan.states})
+    # Adagrad makes its state when it is created, not in its first step.
+    state.update({at: optimizer.state[parameters[at]] for at in plan.dropped if parameters[at] in optimizer.state})
     beside = {k: v for k, v in plan.saved.items() if k not in ("state", "param_groups", "defaults")}
     optimizer.load_state_dict({**materialize(beside), "state": state, "param_groups": groups})

@@ -30,7 +30,7 @@ def wrapped_paths(model: nn.Module) -> set[str]:
 
 
 def without_wrappers(name: str, wrapped: set[str]) -> str:
-    parts = name.split(".")
+    parts = [part for part in name.split(".") if part not in _HIDDEN]
     return ".".join(part for end, part in enumerate(parts, 1) if ".".join(parts[:end]) not in wrapped)
 
 
