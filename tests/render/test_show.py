@@ -51,6 +51,10 @@ def test_a_table_too_wide_to_wrap_continues_underneath_with_its_names():
     assert second.split()[-2:] == ["row", "2" * 15]
 
 
+def test_a_size_is_not_parted_from_its_unit():
+    assert wrap("in all, of 39.38 GiB. It", 17) == ["in all, of", "39.38 GiB. It"]
+
+
 def test_a_long_path_breaks_after_a_dot():
     assert wrap("  model.layers.10.self_attn.q_proj", 20) == ["  model.layers.10.", "  self_attn.q_proj"]
 

@@ -76,12 +76,14 @@ def test_a_category_that_a_job_adds_is_printed():
     assert "KV cache 1.00 GiB 100.0%" in words(records.budget([Holding("a", "cat", "kv_cache", 1, GIB)]))
 
 
-def test_modules_are_rolled_up_until_they_hold_a_large_part():
-    table = table_under("Modules that hold most", budget_view.describe(records.budget()))
+def test_only_a_module_that_holds_most_of_the_peak_is_shown_as_its_children():
+    sizes = {"net.encoder.0": 2, "net.encoder.1": 3, "net.decoder.0": 4, "net": 2, "": 1}
+    held = [Holding(path, "mm", "activations", 1, size * GIB) for path, size in sizes.items()]
+    table = table_under("Modules that hold most", budget_view.describe(records.budget(held)))
     assert [row[:2] for row in table.rows] == [
-        ("head", "5.00 GiB"),
-        ("model.layers.0", "2.25 GiB"),
-        ("model.layers.1", "1.75 GiB"),
+        ("net.encoder", "5.00 GiB"),
+        ("net.decoder", "4.00 GiB"),
+        ("net (its own ops)", "2.00 GiB"),
         ("(top level)", "1.00 GiB"),
     ]
 
@@ -90,7 +92,7 @@ def test_many_like_blocks_share_a_row():
     held = [Holding(f"layers.{index}.mlp", "mm", "activations", 1, GIB) for index in range(32)]
     held.append(Holding("head", "mm", "parameters", 1, 4 * GIB))
     table = table_under("Modules that hold most", budget_view.describe(records.budget(held)))
-    assert [row[:2] for row in table.rows] == [("layers.* (32 of 1.00 GiB)", "32.00 GiB"), ("head", "4.00 GiB")]
+    assert [row[:2] for row in table.rows] == [("layers.* (32, each 1.00 GiB)", "32.00 GiB"), ("head", "4.00 GiB")]
 
 
 def test_the_modules_that_are_not_listed_are_summed():

@@ -10,7 +10,7 @@ from fxsize.results.budget import Budget, Moment
 from fxsize.units import format_bytes
 
 _MOST_MODULES = 8
-_LARGEST_GROUP = 0.25  # of the peak; a module that holds more is shown as its children
+_LARGEST_GROUP = 0.5  # of the peak; a module that holds more is shown as its children
 _ALIKE, _FEWEST_JOINED = 0.05, 4
 _NO_MODULE = "(top level)"
 
@@ -33,10 +33,11 @@ def describe(result: Budget) -> Document:
 
 def _device_memory(result: Budget) -> Table:
     cached = format_bytes(result.reserved_bytes - result.peak_bytes)
+    context = "CUDA context and NCCL" if "parallel" in result.settings else "CUDA context"
     rows = [
         ("Allocated", result.peak_bytes, "tensors and workspaces: max_memory_allocated()"),
         ("Reserved", result.reserved_bytes, f"adds {cached} of cached blocks: max_memory_reserved()"),
-        ("Total", result.total_bytes, f"adds {format_bytes(result.context_bytes)} of CUDA context: nvidia-smi"),
+        ("Total", result.total_bytes, f"adds {format_bytes(result.context_bytes)} of {context}: nvidia-smi"),
     ]
     if result.capacity_bytes is not None and result.headroom_bytes is not None:
         rows.append(("Capacity", result.capacity_bytes, f"usable on {result.device}"))
@@ -74,7 +75,7 @@ def _largest_category(categories: Counter[str]) -> str:
 
 
 def _roll_up(by_module: Mapping[str, int]) -> dict[str, str]:
-    """The row that each path is counted in: its outermost module that holds no more than a fair part of the peak."""
+    """The row that each path is counted in: its outermost module that holds no more than half of the peak."""
     lineages = {path: _lineage(path) for path in by_module}
     totals: Counter[str] = Counter()
     for path, size in by_module.items():
@@ -103,7 +104,7 @@ def _join_like_siblings(group_of: Mapping[str, str], by_module: Mapping[str, int
         alike = [group for group in family if abs(sizes[group] - usual) <= usual * _ALIKE]
         if len(alike) >= _FEWEST_JOINED:
             each = format_bytes(sum(sizes[group] for group in alike) // len(alike))
-            joined.update(dict.fromkeys(alike, f"{stem}* ({len(alike)} of {each})"))
+            joined.update(dict.fromkeys(alike, f"{stem}* ({len(alike)}, each {each})"))
     return {path: joined.get(group, group) for path, group in group_of.items()}
 
 
