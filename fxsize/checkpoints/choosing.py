@@ -48,7 +48,7 @@ def choose_weights(
 
 
 def _fit(match: Match) -> tuple[int, int, int]:
-    return len(match.loaded), len(match.mismatched), -match.faults * bool(match.loaded or match.mismatched)
+    return match.hits, len(match.mismatched), -match.faults * bool(match.hits or match.mismatched)
 
 
 def _unlikelihood(weights: Weights) -> tuple[bool, bool, int]:

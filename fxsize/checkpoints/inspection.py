@@ -100,6 +100,10 @@ def _report(
     }
     notes = [*checkpoint.notes, *notes, *(match.notes if match else ())]
     notes += _counting_notes(checkpoint, weights, shares, buffers, unviewed)
+    strangers = set(match.unexpected) if match and weights and weights.buffers is None else set()
+    if unknown := sum(share.params for share in shares if share.name in strangers):
+        message = f"total_params includes {unknown:,} values in entries that the model lacks, which may be buffers."
+        notes.append(Note("checkpoint-unexpected-counted", message))
     return CheckpointReport(
         path=checkpoint.path,
         format=checkpoint.format,
@@ -203,10 +207,10 @@ def _counting_notes(
     if opaque := [name for name, tensor in tensors.items() if tensor.obstacle]:
         message = f"{listed(opaque, 3)} cannot be loaded: the first {tensors[opaque[0]].obstacle}."
         yield Note("checkpoint-no-values", message)
-    if packed := sum(share.bytes for share in shares if share.dtype in ("uint8", "int32", "float4_e2m1fn_x2")):  # noqa: SIM102
-        if 2 * packed > sum(share.bytes for share in shares):
-            message = "Most of the weights are in a dtype that can pack several values in one; each counts as one."
-            yield Note("checkpoint-packed", message)
+    packed = sum(share.bytes for share in shares if share.dtype in ("uint8", "int32", "float4_e2m1fn_x2"))
+    if 4 * packed > sum(share.bytes for share in shares):
+        message = "Many weights are in a dtype that quantisers pack several values into. Each element counts as one."
+        yield Note("checkpoint-packed", message)
     if classes := placeholders_in(checkpoint.root):
         yield Note("checkpoint-placeholders", f"Not imported, and read as inert placeholders: {listed(classes)}.")
 

@@ -130,8 +130,7 @@ def _refuse_faults(
     strict: bool,
     notes: list[Note],
 ) -> None:
-    from_file = [name for name in match.loaded if name in match.sources]
-    nothing = not from_file and match.faults > 0
+    nothing = not match.hits and match.faults > 0
     optimizer_fault = plan.fault if plan else None
     if not nothing and not (strict and (match.faults or optimizer_fault)):
         return

@@ -89,6 +89,11 @@ class Match:
     def faults(self) -> int:
         return len(self.missing) + len(self.unexpected) + len(self.mismatched)
 
+    @property
+    def hits(self) -> int:
+        """The loaded entries that come from the file, and not from a module's defaults for an older layout."""
+        return sum(name in self.sources for name in self.loaded)
+
     def renames(self, target: Target) -> dict[str, str]:
         stored = self.weights.tensors
         wanted = {name: _shape(target.state.get(name)) for name in self.missing if name not in self.obstacles}
@@ -207,6 +212,8 @@ def _let_modules_translate(match: Match, target: Target) -> None:
     for path in [path for path in target.loaders if path in paths]:
         prefix = f"{path}." if path else ""
         part = part_for(path, match)
+        if not part:
+            continue
         try:
             twin = meta_twin(target.loaders[path])
             stand_ins = materialize(part, lambda stored: torch.empty(stored.shape, dtype=stored.dtype, device="meta"))

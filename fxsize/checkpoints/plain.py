@@ -29,7 +29,7 @@ def _convert(value: Any, where: str, enclosing: list[int]) -> Any:
         return _tensor(value, where)
     if isinstance(value, int) and value.bit_length() > _LARGEST_INT_BITS:
         raise _refusal(where, "torch.load(weights_only=True) cannot read an integer so long", "Store it as text.")
-    if isinstance(value, bytes | bytearray) and not value:
+    if isinstance(value, bytes) and not value:
         raise _refusal(where, "torch.load(weights_only=True) cannot read empty bytes", "Store None.")
     if type(value) in _KEPT or isinstance(value, _TORCH_VALUES):
         return value
@@ -51,7 +51,7 @@ def _convert(value: Any, where: str, enclosing: list[int]) -> Any:
         raise _refusal(where[:200], "it contains itself, or is nested too deeply", "Flatten it.")
     enclosing = [*enclosing, id(value)]
     if isinstance(value, Mapping):
-        mapping = Counter() if isinstance(value, Counter) else OrderedDict() if isinstance(value, OrderedDict) else {}
+        mapping = next((kind for kind in (Counter, OrderedDict) if isinstance(value, kind)), dict)()
         for key, item in list(value.items()):
             mapping[_convert(key, f"a key of {where}", enclosing)] = _convert(item, f"{where}[{key!r}]", enclosing)
         return mapping

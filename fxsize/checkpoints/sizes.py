@@ -35,7 +35,7 @@ def checkpoint_file_bytes(model: torch.nn.Module, optimizer: Any) -> int:
     archive.nbytes += _RANDOM_STATE
     for state in getattr(optimizer, "state", {}).values():
         archive.add(state)
-    trained = set()
+    trained: set[int] = set()
     for group in getattr(optimizer, "param_groups", ()):
         archive.add({name: value for name, value in group.items() if name != "params"})
         trained.update(map(id, group["params"]))

@@ -111,8 +111,8 @@ def fill(match: Match, target: Target, undo: contextlib.ExitStack) -> None:
             ) from error
     with torch.no_grad():
         for name in match.loaded:
-            tensor = target.state.get(name)
-            if tensor is not None and target.loader_of(name) is None and not tensor.is_meta:
+            if target.loader_of(name) is None:
+                tensor = target.state[name]
                 with torch.inference_mode() if tensor.is_inference() else contextlib.nullcontext():
                     match.offered[name].copy_to(tensor)
 

@@ -42,6 +42,7 @@ def meta_twin(module: nn.Module) -> nn.Module:
     state = twin.__dict__
     state.update({name: copy.copy(v) if type(v) in (dict, list, set) else v for name, v in module.__dict__.items()})
     state["_modules"] = {name: None if child is None else meta_twin(child) for name, child in module._modules.items()}
+    state["set_extra_state"] = lambda _: None  # it would write into objects that the twin shares
     for group in ("_parameters", "_buffers"):
         state[group] = {name: _on_meta(tensor) for name, tensor in module.__dict__[group].items()}
     for group in _STATE_HOOKS:

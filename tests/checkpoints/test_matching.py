@@ -256,3 +256,22 @@ def test_nothing_loaded_depends_on_the_file_afterwards(tmp_path):
     (tmp_path / "a").write_bytes(b"")
     assert same(fresh, source)
     assert same(after.state[fresh.head.bias], before.state[source.head.bias])
+
+
+def test_a_layer_that_the_file_lacks_is_missing_whole(saved):
+    path = saved(named(body=nn.Linear(4, 8), head=nn.Linear(8, 3), old=nn.Linear(2, 2)).state_dict())
+    report = inspect_checkpoint(path, net())
+    assert report.missing == [f"norm.{name}" for name in nn.BatchNorm1d(8).state_dict()]
+    assert "includes 6 values" in notes(report)["unexpected-counted"]
+
+
+def test_a_refused_load_does_not_reach_a_modules_extra_state(saved):
+    class Logging(Counting):
+        def set_extra_state(self, state):
+            self.log["nested"].append(state)
+
+    model = Logging(2, 2)
+    model.log = {"nested": []}
+    with pytest.raises(FxsizeError, match="Mismatched"):
+        load_checkpoint(model, saved(Counting(3, 2).state_dict()))
+    assert model.log == {"nested": []}
