@@ -50,6 +50,7 @@ without_function_modes = require("torch._C:DisableTorchFunction")
 factory_functions = require("torch.utils._device:_device_constructors")
 parse_to_arguments = require("torch._C._nn:_parse_to")
 is_wrapper_subclass = require("torch.utils._python_dispatch:is_traceable_wrapper_subclass")
+suggest_memory_format = require("torch._prims_common:suggest_memory_format")
 make_subclass = require("torch:Tensor._make_subclass")
 make_sparse_coo = require("torch:ops.aten._sparse_coo_tensor_with_dims_and_tensors")
 

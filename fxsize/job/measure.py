@@ -71,7 +71,8 @@ def measure(
         else:
             with CpuMemory() as memory:
                 settings = _run(job, real_device, notebook, memory.start)
-            peak, tensor_peak = memory.peaks()
+            # Packed weights are shared with the caller's model, so the allocator did not see them made.
+            peak, tensor_peak = (size + job.subject.packed_bytes for size in memory.peaks())
             reserved = peak
     return Measurement(
         model_name=job.subject.name,

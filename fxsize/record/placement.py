@@ -17,9 +17,10 @@ from fxsize.internals.kernels import plain_torch
 from fxsize.internals.modes import default_device
 from fxsize.internals.private import factory_functions, parse_to_arguments
 from fxsize.prepare.tensors import CPU, META
+from fxsize.record.failures import blame_op
 from fxsize.record.host import Twins
 from fxsize.record.ledger import Ledger
-from fxsize.record.recipes import map_leaves
+from fxsize.record.recipes import leaves, map_leaves
 from fxsize.record.recorder import Recorder
 from fxsize.record.values import Values
 
@@ -73,9 +74,14 @@ class Placement(TorchFunctionMode):
             if not kwargs and len(args) == 1:
                 return func(args[0])
         kwargs = kwargs or {}
-        if self._any_foreign(args) or (kwargs and self._any_foreign(kwargs.values())):
-            return self._with_twins(func, args, kwargs)
-        return self._call(func, args, kwargs)
+        try:
+            if self._any_foreign(args) or (kwargs and self._any_foreign(kwargs.values())):
+                return self._with_twins(func, args, kwargs)
+            return self._call(func, args, kwargs)
+        except Exception as error:
+            name = getattr(func, "__name__", str(func))
+            blame_op(error, name, list(leaves((tuple(args), kwargs))), self._recorder.module())
+            raise
 
     def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         handler = self._handlers.get(func)

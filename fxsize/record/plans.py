@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxsize.devices.checks import check_operands
 from fxsize.devices.rules import Call, Device, Scratch, outputs, scratch
 from fxsize.internals.ops import Operator
-from fxsize.record.recipes import Layout, is_inexact, map_leaves
+from fxsize.record.recipes import Layout, is_inexact, leaves, map_leaves
 
 _Tensor = torch.Tensor
 
@@ -64,6 +65,7 @@ def signature(arguments: Any, tensors: list[torch.Tensor], exact_floats: bool) -
 
 
 def run_meta_kernel(device: Device, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    check_operands(op, leaves(tuple(args)))
     rule = outputs.find(device.target.type, op)
     result = NotImplemented if rule is None else rule(device, Call(**op.bind(args, kwargs), op=op))
     return op.call(*args, **kwargs) if result is NotImplemented else result

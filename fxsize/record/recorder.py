@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from fxsize.devices.rules import Device, Scratch
+from fxsize.devices.rules import Device, Scratch, Taken
 from fxsize.errors import FxsizeError, ModelError
 from fxsize.internals.isolation import Cancelled, Worker
 from fxsize.internals.modes import DispatchMode, has_own_dispatch
 from fxsize.internals.ops import Operator, run_composite
 from fxsize.internals.private import storage_address, without_function_modes
-from fxsize.prepare.tensors import META, dense_parts
+from fxsize.prepare.tensors import META, dense_parts, sparse_like
 from fxsize.record import fallback, value_ops
 from fxsize.record.failures import blame_op
 from fxsize.record.host import Twins
@@ -102,7 +102,7 @@ class Recorder(DispatchMode):
         elif op.is_composite:  # reaches us whole only under inference mode
             route = self._decomposed
         elif op.is_view or op.name in _UNDECLARED_VIEWS:
-            route = self._unrecorded
+            route = self._view
         elif op.name in _WITHOUT_EFFECT:
             route = self._skipped
         elif op.name == "_local_scalar_dense":
@@ -115,6 +115,12 @@ class Recorder(DispatchMode):
         return op, route
 
     def _unrecorded(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return op.call(*args, **kwargs)
+
+    def _view(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if args[0].is_sparse and op.name in ("t", "transpose", "permute") and args[0].is_meta:  # these copy
+            parts = [torch.empty_like(part) for part in dense_parts(args[0])]
+            return self._track_result(op, sparse_like(op.call(*args, **kwargs), parts), [])
         return op.call(*args, **kwargs)
 
     def _skipped(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -168,7 +174,7 @@ class Recorder(DispatchMode):
         made: list[Storage] = []
         if plan.layouts or scratch:
             module, category = position.module(), self.category()
-            taken = [ledger.allocate(size, "workspaces", module, op.name) for size in scratch.before] if scratch else []
+            taken = self._take(scratch.before, module, op) if scratch else []
             for shape, stride, dtype in plan.layouts:
                 new.append(_empty_strided(shape, stride, dtype=dtype, device=META))
                 made.append(ledger.track(new[-1], category, module, op.name, on_host))
@@ -215,13 +221,26 @@ class Recorder(DispatchMode):
             if not storage.is_weight:
                 storage.value = None
 
+    def _take(self, sizes: Sequence[Taken], module: str, op: Operator) -> list[int]:
+        taken = []
+        for size in sizes:
+            if isinstance(size, tuple):
+                for index in reversed(self._take(size, module, op)):
+                    self._ledger.free(index)
+            elif size:
+                taken.append(self._ledger.allocate(size, "workspaces", module, op.name))
+        return taken
+
     def _finish_scratch(self, scratch: Scratch, taken: list[int], module: str, op: Operator) -> None:
         ledger = self._ledger
         for name, size in scratch.permanent:
             ledger.keep_workspace(name, size)
-        taken += [ledger.allocate(size, "workspaces", module, op.name) for size in scratch.after]
+        taken += self._take(scratch.after, module, op)
         for index in reversed(taken):
             ledger.free(index)
+
+    def module(self) -> str:
+        return self._position.module()
 
     def category(self) -> str:
         """What a tensor made now is, until the job says otherwise."""
