@@ -28,12 +28,16 @@ class Call(SimpleNamespace):
     """An operator's arguments under their schema names. `op` is the operator; a scratch rule also gets its `result`."""
 
 
+# The bytes of one block, or of several that are freed again before the kernel takes anything else.
+Taken = int | tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Scratch:
     """The bytes that a kernel takes before and after it makes its outputs, and frees when it returns."""
 
-    before: Sequence[int] = ()
-    after: Sequence[int] = ()
+    before: Sequence[Taken] = ()
+    after: Sequence[Taken] = ()
     # Workspaces that stay from their first use, one for each thread and stream: (name, bytes).
     permanent: Sequence[tuple[str, int]] = ()
 
