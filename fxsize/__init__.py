@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fxsize import compat as compat
     from fxsize.cards.card import Card as Card
     from fxsize.checkpoints.inspection import inspect_checkpoint as inspect_checkpoint
     from fxsize.checkpoints.load import load_checkpoint as load_checkpoint
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     from fxsize.graph.analyze import analyze as analyze
     from fxsize.job.budget import budget as budget
     from fxsize.job.measure import measure as measure
+    from fxsize.job.parallel.settings import DDP as DDP
+    from fxsize.job.parallel.settings import FSDP as FSDP
+    from fxsize.job.parallel.settings import ZeRO1 as ZeRO1
     from fxsize.planning.advise import advise as advise
     from fxsize.planning.search import max_batch_size as max_batch_size
     from fxsize.planning.search import max_size as max_size
@@ -32,11 +36,14 @@ _HOMES = {
     "Budget": "results.budget",
     "Card": "cards.card",
     "CheckpointReport": "results.checkpoint",
+    "DDP": "job.parallel.settings",
+    "FSDP": "job.parallel.settings",
     "FxsizeError": "errors",
     "Input": "prepare.inputs",
     "LoadResult": "results.checkpoint",
     "Measurement": "results.budget",
     "Note": "results.base",
+    "ZeRO1": "job.parallel.settings",
     "advise": "planning.advise",
     "analyze": "graph.analyze",
     "budget": "job.budget",
@@ -53,6 +60,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "compat":
+        return importlib.import_module("fxsize.compat")
     if name not in _HOMES:
         raise AttributeError(f"module 'fxsize' has no attribute {name!r}")
     return getattr(importlib.import_module(f"fxsize.{_HOMES[name]}"), name)
