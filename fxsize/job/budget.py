@@ -70,13 +70,25 @@ def budget(
         micro_batches=micro_batches,
         step=step,
         steps=steps,
+        parallel=parallel,
+        world_size=world_size,
     )
     recording, notes = simulate(job.subject, target, functools.partial(record_job, job))
-    return assemble(job, target, allocator, recording, notes)
+    first = assemble(job, target, allocator, recording, notes)
+    if recording.fuller_rank is None:
+        return first
+    recording, notes = simulate(job.subject, target, functools.partial(record_job, job, rank=recording.fuller_rank))
+    return max(first, assemble(job, target, allocator, recording, notes), key=_fullness)
+
+
+def _fullness(result: Budget) -> tuple[bool, int]:
+    return result.fits is False, result.peak_bytes
 
 
 def assemble(job: Job, target: Target, allocator: str | None, recording: Recording, notes: tuple[Note, ...]) -> Budget:
     """Replay a recording on the target's allocator, and account for the peak."""
+    if job.parallel is not None:
+        target = job.parallel.with_nccl(target)
     capacity = target.memory_bytes
     trace = MemoryTrace(
         recording.allocations,

@@ -13,6 +13,7 @@ from fxsize.job.losses import check_loss, own_loss, stand_in_loss
 from fxsize.job.micro_batches import split_batch
 from fxsize.job.optimizers import describe_optimizer, needs_closure
 from fxsize.job.options import Job
+from fxsize.job.parallel.rank import Rank
 from fxsize.job.recomputation import apply_checkpointing
 from fxsize.prepare.subject import Instance
 
@@ -20,18 +21,25 @@ from fxsize.prepare.subject import Instance
 class Loop:
     """Sets a copy of the model up for the job. `settings` says in words what was run."""
 
-    def __init__(self, job: Job, instance: Instance, device_type: str, note: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, job: Job, instance: Instance, device_type: str, note: Callable[[str, str], None], rank: Rank | None = None
+    ) -> None:
+        self._rank = rank = rank or Rank()
         self._job, self._instance, self._note = job, instance, note
         self.model = instance.model
         precision = job.subject.precision
-        self._autocast = functools.partial(precision.autocast, device_type)
+        self._autocast: Callable[[], Any] = functools.partial(precision.autocast, device_type)
+        if rank.casts_weights:
+            self._autocast = contextlib.nullcontext
         self._loss = job.loss if instance.extras["loss"] is None else instance.extras["loss"]
         self.settings = {"inputs": job.subject.describe_inputs(), "precision": precision.name or "as the model is"}
         if job.activation_checkpointing and job.trains:
             checkpointed = apply_checkpointing(self.model, job.activation_checkpointing, note)
             self.settings["activation_checkpointing"] = checkpointed
-        if job.step is not None and precision.autocast_to:
-            vars(self.model)["forward"] = self._autocast()(self.model.forward)  # type: ignore[operator]
+        if job.step is not None and precision.autocast_to and not rank.casts_weights:
+            vars(self.model)["forward"] = self._autocast()(self.model.forward)
+        self.model = rank.wrap(self.model)
+        self.settings |= rank.describe()
         self.optimizer = self._make_optimizer() if job.trains else None
         self._parts = split_batch(instance, job.micro_batches)
         # The scale starts low: from its default, a real run would skip its first steps, and make no optimizer state.
@@ -46,8 +54,13 @@ class Loop:
         parameters = [parameter for owner in owners for parameter in owner.parameters() if parameter.requires_grad]
         if not parameters:
             raise OptionError('The model has no parameter to train. Unfreeze some, or use mode="inference".')
-        optimizer = self._job.optimizer.build(self._instance, parameters, self._instance.extras["groups"])
-        self.settings["optimizer"] = describe_optimizer(optimizer)
+
+        def build() -> Any:
+            built = self._job.optimizer.build(self._instance, parameters, self._instance.extras["groups"])
+            self.settings["optimizer"] = describe_optimizer(built)
+            return built
+
+        optimizer = self._rank.make_optimizer(build)
         if optimizer is not None and self._job.steps == 1:
             self._note("one-step", "Optimizer state appears during the first step, so later steps take more than this.")
         return optimizer
@@ -98,13 +111,14 @@ class Loop:
             "The built-in step keeps the model's output until the step ends, as a loop with `output = model(x)` does. "
             "Where outputs are large, a step that drops it before backward takes less.",
         )
-        for args, kwargs in self._parts:
-            with self._autocast():
-                output = self.model(*args, **kwargs)
-                loss = self._loss_of(output)
-            if len(self._parts) > 1:
-                loss = loss / len(self._parts)
-            (loss if self._scaler is None else self._scaler.scale(loss)).backward()
+        for number, (args, kwargs) in enumerate(self._parts, 1):
+            with self._rank.accumulating() if number < len(self._parts) else contextlib.nullcontext():
+                with self._autocast():
+                    output = self.model(*args, **kwargs)
+                    loss = self._loss_of(output)
+                if len(self._parts) > 1:
+                    loss = loss / len(self._parts)
+                (loss if self._scaler is None else self._scaler.scale(loss)).backward()
         return output, loss
 
     def _loss_of(self, output: Any) -> torch.Tensor:

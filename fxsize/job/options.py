@@ -11,6 +11,7 @@ from fxsize.cards.card import Card
 from fxsize.cards.target import Target, resolve_target
 from fxsize.errors import OptionError, require_positive_int
 from fxsize.job.optimizers import OptimizerSpec
+from fxsize.job.parallel.plan import Plan, parse_parallel
 from fxsize.prepare.subject import Subject
 
 
@@ -23,6 +24,7 @@ class Job:
     micro_batches: int
     step: Callable[..., Any] | None
     steps: int
+    parallel: Plan | None = None
 
     @property
     def trains(self) -> bool:
@@ -42,7 +44,10 @@ def make_job(
     micro_batches: int,
     step: Callable[..., Any] | None,
     steps: int,
+    parallel: Any = None,
+    world_size: int = 1,
 ) -> Job:
+    plan = parse_parallel(parallel, world_size)
     require_positive_int("micro_batches", micro_batches)
     require_positive_int("steps", steps)
     if loss is not None and not callable(loss):
@@ -62,7 +67,7 @@ def make_job(
         extras=extras,
         takes_inputs=None if step is None else (step, 2),
     )
-    return Job(subject, spec, loss, activation_checkpointing, micro_batches, step, steps)
+    return Job(subject, spec, loss, activation_checkpointing, micro_batches, step, steps, plan)
 
 
 def present_card(device: Any) -> torch.device | None:

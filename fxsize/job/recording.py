@@ -11,6 +11,7 @@ from fxsize.checkpoints.sizes import checkpoint_file_bytes, weights_file_bytes
 from fxsize.internals.modules import own_buffers, own_parameters, watching_calls
 from fxsize.job.loop import Loop
 from fxsize.job.options import Job
+from fxsize.job.parallel.rank import Rank
 from fxsize.prepare.inputs import Input
 from fxsize.prepare.structures import Copier, tensors_in
 from fxsize.record.recipes import leaves
@@ -28,29 +29,35 @@ class Recording:
     weights_file_bytes: int
     checkpoint_file_bytes: int | None
     model_inputs: tuple[tuple[Any, ...], dict[str, Any]] | None  # of a user's step's first call of the model
+    fuller_rank: int | None = None  # of a parallel job: another rank that may take more
 
 
-def record_job(job: Job, simulation: Simulation) -> Recording:
+def record_job(job: Job, simulation: Simulation, rank: int = 0) -> Recording:
     instance, ledger = simulation.instance, simulation.ledger
     first_call = _FirstCall(simulation)
-    with watching_calls({"": instance.model} if job.step else {}, first_call.watch):
-        loop = Loop(job, instance, simulation.device.target.type, simulation.device.note)
+    member = Rank() if job.parallel is None else job.parallel.join(simulation, rank)
+    with member, watching_calls({"": instance.model} if job.step else {}, first_call.watch):
+        loop = Loop(job, instance, simulation.device.target.type, simulation.device.note, member)
         simulation.position.after_backward = lambda: _label_gradients(simulation)
         for _ in range(job.steps):
             simulation.begin_step()
             loop.run_step()
             _label_state(simulation, loop.optimizer)
+        with simulation.unobserved():
+            allocations, events = list(ledger.allocations), list(ledger.events)
+        whole_optimizer = member.finish(loop.optimizer)
     with simulation.unobserved():
         parameters = [parameter for parameter in instance.model.parameters() if not nn.parameter.is_lazy(parameter)]
         return Recording(
-            ledger.allocations,
-            list(ledger.events),
+            allocations,
+            events,
             loop.settings,
             sum(parameter.numel() for parameter in parameters),
             sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
             weights_file_bytes(instance.model),
-            checkpoint_file_bytes(instance.model, loop.optimizer) if job.trains else None,
+            checkpoint_file_bytes(instance.model, whole_optimizer) if job.trains else None,
             first_call.arguments,
+            member.fuller_rank,
         )
 
 

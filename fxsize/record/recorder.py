@@ -64,6 +64,7 @@ class Recorder(DispatchMode):
         self._values, self._twins, self._notebook = values, twins, notebook
         self._has_card = device.target.type == "cuda"
         self._routes: dict[int, tuple[Operator, Any]] = {}
+        self.taken_over: dict[str, Any] = {}  # routes for all operators of a namespace
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._last_tick = MOST_OPS_IN_A_STEP
         self.in_place = InPlaceSums(ledger)
@@ -99,6 +100,8 @@ class Recorder(DispatchMode):
         route: Any = self._planned
         if op.family.startswith(_BOOKKEEPING):
             route = self._unrecorded
+        elif (namespace := op.family.partition("::")[0]) in self.taken_over:
+            route = self.taken_over[namespace]
         elif op.is_composite:  # reaches us whole only under inference mode
             route = self._decomposed
         elif op.is_view or op.name in _UNDECLARED_VIEWS:

@@ -46,7 +46,7 @@ class Simulation:
         self._recorder = Recorder(self.device, worker, self.position, self.ledger, self.values, twins, self.notebook)
         self._placement = Placement(has_card, self._recorder, self.ledger, self.values, twins)
         self.instance = self._load()
-        twins.counterpart = self.instance.copy_of
+        twins.counterpart = lambda tensor: self.instance.copy_of(tensor)  # sharding replaces `copy_of`
 
     def _load(self) -> Instance:
         values: dict[int, Value] = {}
@@ -105,6 +105,10 @@ class Simulation:
         self.position.begin_step()
         self.values.begin_step()
         self._recorder.begin_step()
+
+    def take_over(self, namespace: str, run: Any) -> None:
+        """Answer a namespace's operators with `run(op, args, kwargs)`. It must come before their first use."""
+        self._recorder.taken_over[namespace] = run
 
     def unobserved(self) -> contextlib.AbstractContextManager[None]:
         """For the job's own bookkeeping, which is neither recorded nor slowed by the modes."""

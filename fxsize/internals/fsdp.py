@@ -1,0 +1,99 @@
+"""The private side of `fully_shard` and DTensor: making them run on meta tensors, and watching their buffers."""
+
+import contextlib
+import importlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+
+from fxsize.internals.answers import constant
+from fxsize.internals.kernels import AUTOCAST_LAYER, CHOICE_LAYER
+from fxsize.internals.patches import Replacement
+from fxsize.internals.private import require, without_function_modes
+
+_PACKAGE = "torch.distributed.fsdp._fully_shard"
+_GROUP = f"{_PACKAGE}._fsdp_param_group:FSDPParamGroup"
+_HANDLE = "_get_device_handle"
+_HOMES = [f"{_PACKAGE}._fsdp_{name}" for name in ("init", "state", "param", "param_group", "collectives")]
+_PROPAGATOR = "torch.distributed.tensor._sharding_prop:ShardingPropagator"
+
+_mode_count = require("torch._C:_len_torch_dispatch_stack")
+_push_mode = require("torch._C:_push_on_torch_dispatch_stack")
+_pop_mode = require("torch._C:_pop_torch_dispatch_stack")
+
+
+class Watcher(Protocol):
+    """`path` is that of the wrapped module."""
+
+    def gathering(self, path: str) -> contextlib.AbstractContextManager[None]: ...
+
+    def reducing(self, path: str, gradients: list[torch.Tensor]) -> contextlib.AbstractContextManager[None]: ...
+
+    def gathered(self, sharded: torch.Tensor, whole: torch.Tensor) -> None: ...
+
+    def resized(self, storage_address: int) -> None: ...
+
+
+def fsdp_answers(device_module: Any, watcher: Watcher) -> dict[str, Replacement]:
+    """`device_module` takes the place of torch.cuda for the meta device: FSDP gets its streams and events there."""
+
+    def gather(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+        with watcher.gathering(group._module_fqn or ""):
+            return original(group, *args, **kwargs)
+
+    def reduce(original: Callable[..., Any], group: Any, *args: Any) -> Any:
+        with watcher.reducing(group._module_fqn or "", _whole_gradients(group)):
+            return original(group, *args)
+
+    def init_whole(original: Callable[..., Any], parameter: Any) -> None:
+        is_new = not hasattr(parameter, "_unsharded_param")
+        original(parameter)
+        if is_new:
+            watcher.gathered(parameter.sharded_param, parameter._unsharded_param)
+
+    def resize(original: Callable[..., Any], storage: Any, nbytes: int) -> Any:
+        result = original(storage, nbytes)
+        watcher.resized(storage._cdata)
+        return result
+
+    homes = [home for home in _HOMES if hasattr(importlib.import_module(home), _HANDLE)]
+    return {
+        **{f"{home}:{_HANDLE}": constant(device_module) for home in [*homes, "torch.distributed.device_mesh"]},
+        f"{_GROUP}._validate_no_meta_params": constant(None),
+        f"{_GROUP}.unshard": gather,
+        f"{_GROUP}.wait_for_unshard": gather,
+        f"{_GROUP}.post_backward": reduce,
+        f"{_PACKAGE}._fsdp_param:FSDPParam.init_unsharded_param": init_whole,
+        f"{_PACKAGE}._fsdp_param:_chunk_with_empty": _first_chunk,
+        "torch:UntypedStorage.resize_": resize,
+        f"{_PROPAGATOR}.propagate_op_sharding_non_cached": _outside_simulation,
+        f"{_PROPAGATOR}._propagate_tensor_meta_non_cached": _outside_simulation,
+    }
+
+
+def _whole_gradients(group: Any) -> list[torch.Tensor]:
+    wholes = (getattr(parameter, "_unsharded_param", None) for parameter in group.fsdp_params)
+    return [whole.grad for whole in wholes if whole is not None and whole.grad is not None]
+
+
+def _first_chunk(original: Any, tensor: torch.Tensor, num_chunks: int, dim: int) -> list[torch.Tensor]:
+    """Rank 0 needs no other, and making all would take longer the more ranks there are."""
+    return [tensor.narrow(dim, 0, math.ceil(tensor.size(dim) / num_chunks))]
+
+
+def _outside_simulation(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """DTensor finds an op's output by running it on fake tensors of the whole size, which take no memory."""
+    with without_function_modes(), AUTOCAST_LAYER.bypassed(), CHOICE_LAYER.bypassed(), _without_recorder():
+        return original(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _without_recorder() -> Iterator[None]:
+    modes = [_pop_mode(None) for _ in range(_mode_count())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            _push_mode(mode)

@@ -1,0 +1,90 @@
+"""Torch's fake process group, as the default group of one thread.
+
+`init_process_group` would change the whole process. Here the thread gets a registry of groups of its own, so a group
+that the caller has, and another thread's, stay as they are.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from fxsize.internals.answers import constant
+from fxsize.internals.ops import Operator
+from fxsize.internals.patches import Replacement, patched
+from fxsize.internals.private import require
+
+_FakeBackend = require("torch._C._distributed_c10d:FakeProcessGroup")
+_FakeWork = require("torch._C._distributed_c10d:FakeWork")
+_register = require("torch._C._distributed_c10d:_register_process_group")
+_unregister = require("torch._C._distributed_c10d:_unregister_process_group")
+_REGISTRY = "torch.distributed.distributed_c10d:_World"
+_DDP = "torch.nn.parallel.distributed"
+
+_numbers = itertools.count()
+
+
+@contextlib.contextmanager
+def fake_process_group(rank: int, world_size: int) -> Iterator[Any]:
+    name, store = f"fxsize-{next(_numbers)}", dist.HashStore() if hasattr(dist, "HashStore") else dist.Store()
+    group: Any = dist.ProcessGroup(store, rank, world_size)
+    backend, kind = _FakeBackend._create_internal(rank, world_size), dist.ProcessGroup.BackendType.CUSTOM
+    group._set_default_backend(kind)
+    for device_type in ("cpu", "meta"):
+        group._register_backend(torch.device(device_type), kind, backend)
+    group._set_group_name(name)
+    registry = SimpleNamespace(
+        default_pg=group,
+        pg_map={group: ("fake", store)},
+        pg_names={group: name},
+        pg_group_ranks={group: {member: member for member in range(world_size)}},
+        pg_backend_config={group: "cpu:fake"},
+        pg_to_tag={group: f"ptd:{name}"},
+        tags_to_pg={"": [group], f"ptd:{name}": [group]},
+        pg_coalesce_state={},
+        group_count=1,
+        comms=[],
+    )
+    replacements: dict[str, Replacement] = {
+        f"{_REGISTRY}.__getattribute__": lambda original, world, field: getattr(registry, field),
+        f"{_REGISTRY}.__setattr__": lambda original, world, field, value: setattr(registry, field, value),
+    }
+    _register(name, group)
+    try:
+        with patched(replacements):
+            yield group
+    finally:
+        _unregister(name)
+
+
+def meta_mesh(group: Any) -> DeviceMesh:
+    """A mesh of meta devices. Its name sets it apart from other runs' meshes in DTensor's caches."""
+    return DeviceMesh.from_group(group, "meta", mesh_dim_names=(group.group_name,))
+
+
+def finished_collective(op: Operator, args: Sequence[Any]) -> Any:
+    """What an operator of c10d returns: the tensors that it filled, if any, and a piece of work that is done."""
+    returns = len(op.overload._schema.returns)
+    work = _FakeWork().boxed()
+    return (args[0], work) if returns == 2 else work if returns else None
+
+
+def ddp_answers(broadcast: Replacement) -> dict[str, Replacement]:
+    """`broadcast(original, group, tensors, ...)` sends weights and buffers to the other ranks."""
+    return {
+        f"{_DDP}:_verify_param_shape_across_processes": constant(None),  # it reads the other ranks' answers
+        # It marks the running model on the class, for the compiler; two threads would leave the mark behind.
+        f"{_DDP}:DistributedDataParallel._inside_ddp_forward": constant(contextlib.nullcontext()),
+        "torch.distributed:Logger.set_runtime_stats_and_log": constant(None),  # it warns that meta has no timer
+        "torch.distributed:_broadcast_coalesced": broadcast,
+    }
+
+
+def zero_partition(optimizer: Any) -> list[list[torch.Tensor]]:
+    """The parameters whose state each rank of a ZeroRedundancyOptimizer keeps."""
+    return [[one for group in groups for one in group["params"]] for groups in optimizer._partition_parameters()]

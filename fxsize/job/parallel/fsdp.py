@@ -1,0 +1,206 @@
+"""A rank of `fully_shard`. Shards are padded to one size, so rank 0 is as full as any."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from fxsize.errors import OptionError
+from fxsize.internals.fsdp import fsdp_answers
+from fxsize.internals.ops import Operator
+from fxsize.internals.patches import patched
+from fxsize.internals.process_group import meta_mesh
+from fxsize.job.blocks import repeated_blocks, select_modules
+from fxsize.job.optimizers import needs_closure
+from fxsize.job.parallel.member import Member
+from fxsize.job.parallel.settings import FSDP
+from fxsize.job.parallel.streams import Streams
+from fxsize.prepare.inputs import dtype_name
+from fxsize.record.ledger import NOT_ALLOCATED
+from fxsize.record.recipes import Recipe, Value
+from fxsize.record.simulation import Simulation
+
+
+class ShardedRank(Member):
+    def __init__(self, settings: FSDP, simulation: Simulation, rank: int, world_size: int) -> None:
+        super().__init__(simulation, rank, world_size)
+        self._settings = settings
+        mixed = simulation.subject.precision.autocast_to
+        self._policy = MixedPrecisionPolicy(
+            param_dtype=settings.param_dtype or mixed,
+            reduce_dtype=settings.reduce_dtype or (torch.float32 if mixed else None),
+        )
+        self.casts_weights = mixed is not None
+        self._originals: dict[int, torch.Tensor] = {}  # by the id of the sharded parameter
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        simulation = self.simulation
+        self.enter_context(patched(fsdp_answers(Streams(simulation.ledger), self)))
+        simulation.take_over("fsdp", _copy_between_buffers)
+        with simulation.unobserved():
+            mesh = meta_mesh(self.group)
+            units = self._units(model)
+            self._unit_names = [type(unit).__name__ for unit in units.values()]
+            before = dict(model.named_parameters())
+            self._leave_off_the_card(list(before.values()))
+        options: dict[str, Any] = {"mesh": mesh, "mp_policy": self._policy}
+        if self._settings.reshard_after_forward is not None:
+            options["reshard_after_forward"] = self._settings.reshard_after_forward
+        try:
+            for unit in (*units.values(), model):
+                fully_shard(unit, **options)
+        except (NotImplementedError, TypeError, ValueError) as error:
+            raise OptionError(f"fully_shard refuses this model: {error}") from error
+        after = dict(model.named_parameters())
+        self._originals = {id(after[name]): parameter for name, parameter in before.items()}
+        self._redirect({id(parameter): after[name] for name, parameter in before.items()})
+        self._state_assumptions()
+        return model
+
+    def _units(self, model: nn.Module) -> dict[str, nn.Module]:
+        """The modules to wrap before the root."""
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise OptionError("fully_shard cannot shard lazy modules. Run one forward pass first, to size them.")
+        wrap = self._settings.wrap
+        if not wrap:
+            return {}
+        units = repeated_blocks(model) if wrap is True else select_modules(model, wrap, "wrap")
+        if not units:
+            self.note(
+                "fsdp-root-only",
+                "The model has no repeated blocks, so only its root is wrapped, and all weights are gathered at once. "
+                "fxsize.FSDP(wrap=...) names modules to wrap.",
+            )
+        uses = collections.Counter(id(one) for _, one in model.named_parameters(remove_duplicate=False))
+        places = collections.Counter(id(one) for _, one in model.named_modules(remove_duplicate=False))
+
+        def shares_weights(unit: nn.Module) -> bool:
+            own = collections.Counter(id(one) for _, one in unit.named_parameters(remove_duplicate=False))
+            return any(count * places[id(unit)] < uses[key] for key, count in own.items())
+
+        tied = [path for path, unit in units.items() if shares_weights(unit)]
+        if tied:
+            self.note(
+                "fsdp-tied-in-root",
+                f"A weight can belong to one wrapped module only. {tied[0]}"
+                f"{f' and {len(tied) - 1} more share' if tied[1:] else ' shares'} weights with other modules, and "
+                f"{'are' if tied[1:] else 'is'} left to the root.",
+            )
+        return {path: unit for path, unit in units.items() if path not in tied}
+
+    def _leave_off_the_card(self, parameters: list[nn.Parameter]) -> None:
+        """Take the whole weights out of the ledger, as if they had never been loaded."""
+        ledger = self.simulation.ledger
+        storages = ledger.storages_of(parameters)
+        indices = {storage.index for storage in storages}
+        ledger.events[:] = [event for event in ledger.events if event not in indices]
+        for storage in storages:
+            storage.index = NOT_ALLOCATED
+
+    def _redirect(self, shards: dict[int, nn.Parameter]) -> None:
+        """Whatever named a whole parameter, such as an optimizer's groups, now names its shard."""
+        instance = self.simulation.instance
+        copy_of = instance.copy_of
+
+        def shard_of(tensor: Any) -> Any:
+            duplicate = copy_of(tensor)
+            return shards.get(id(duplicate), duplicate)
+
+        instance.copy_of = shard_of
+        for group in instance.extras["groups"] or ():
+            group["params"] = [shards.get(id(parameter), parameter) for parameter in group["params"]]
+
+    def _state_assumptions(self) -> None:
+        self.note(
+            "fsdp-sharded-loading",
+            "The whole model is never on the device: it is taken to be built on meta or in the host's memory, wrapped, "
+            "and only then loaded, shard by shard. Moving it to the device first takes its full size.",
+        )
+        if self.casts_weights:
+            self.note(
+                "fsdp-mixed-precision",
+                "The mixed precision is a MixedPrecisionPolicy, with no autocast: gathered weights and each wrapped "
+                "module's inputs are cast, while shards, optimizer state and buffers keep their dtype.",
+            )
+
+    def make_optimizer(self, build: Callable[[], Any]) -> Any:
+        optimizer = build()
+        if optimizer is not None and needs_closure(optimizer):
+            raise OptionError(
+                f"{type(optimizer).__name__} works on all parameters at once, which fully_shard never has. "
+                "Use parallel='ddp'."
+            )
+        return optimizer
+
+    def accumulating(self) -> contextlib.AbstractContextManager[Any]:
+        self.note(
+            "fsdp-reduces-each-micro-batch",
+            "Each micro-batch's gradients are reduced, and accumulate as shards. With "
+            "set_requires_gradient_sync(False), every rank would hold them whole.",
+        )
+        return contextlib.nullcontext()
+
+    def describe(self) -> dict[str, str]:
+        counts = collections.Counter(self._unit_names)
+        wrapped = "".join(f"{count} × {name}, " for name, count in counts.items())
+        dtypes = {"param_dtype": self._policy.param_dtype, "reduce_dtype": self._policy.reduce_dtype}
+        details = [f"{name}={dtype_name(dtype)}" for name, dtype in dtypes.items() if dtype]
+        if self._settings.reshard_after_forward is not None:
+            details.append(f"reshard_after_forward={self._settings.reshard_after_forward}")
+        return {
+            "parallel": f"FSDP on {self.ranks_in_words()}" + (f" ({', '.join(details)})" if details else ""),
+            "wrapped": f"{wrapped[:-2]} and the root" if wrapped else "the root",
+        }
+
+    def gathering(self, path: str) -> contextlib.AbstractContextManager[None]:
+        return self.labelling("gather_buffers", path)
+
+    @contextlib.contextmanager
+    def reducing(self, path: str, gradients: list[torch.Tensor]) -> Iterator[None]:
+        ledger = self.simulation.ledger
+        with self.simulation.unobserved():
+            while gradients:  # emptied, or they would outlive their reduction
+                ledger.relabel(gradients.pop(), "gradients")
+        first = len(ledger.allocations)
+        with self.labelling("gradient_buckets", path):
+            yield
+        for allocation in ledger.allocations[first:]:
+            if allocation.stream and allocation.category != "workspaces":  # what the reduce-scatter gives
+                allocation.category = "gradients"
+
+    def gathered(self, sharded: torch.Tensor, whole: torch.Tensor) -> None:
+        """A gathered weight has the values that the weight had before it was sharded."""
+        ledger, original = self.simulation.ledger, self._originals[id(sharded)]
+        with self.simulation.unobserved():
+            for source, storage in zip(ledger.storages_of([original]), ledger.storages_of([whole]), strict=True):
+                storage.is_weight = True
+                storage.value = source.value and _padded(source.value, original, whole)
+
+    def resized(self, storage_address: int) -> None:
+        simulation = self.simulation
+        storage = simulation.ledger.live.get(storage_address)
+        if storage is not None:
+            with simulation.unobserved():
+                simulation.ledger.resized(storage, "gather_buffers", simulation.position.module(), "resize_")
+
+
+def _copy_between_buffers(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """FSDP's own operators fill buffers that exist. One returns views, though its schema does not say so."""
+    return op.call(*args, **kwargs) if op.name == "all_gather_copy_in" else None
+
+
+def _padded(value: Value, original: torch.Tensor, whole: torch.Tensor) -> Value | None:
+    load, start, length = value.recipe.load, original.storage_offset(), original.numel()
+    dtype, padding = whole.dtype, whole.untyped_storage().nbytes() // whole.element_size() - length
+    if load is None:
+        return None
+
+    def load_padded() -> torch.Tensor | None:
+        data = load()
+        return None if data is None else nn.functional.pad(data[start : start + length].to(dtype), (0, padding))
+
+    return Value(Recipe(load_padded, value.recipe.basis), 0, value.from_weights)
