@@ -1,0 +1,64 @@
+"""The dispatch mode that sees which of torch's operators each call runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from fxsize.graph.flops import count_flops
+from fxsize.internals.modes import DispatchMode, has_own_dispatch
+from fxsize.internals.ops import Operator, run_composite
+from fxsize.internals.private import without_function_modes
+from fxsize.record.failures import blame_op
+from fxsize.record.recipes import leaves
+
+
+@dataclass
+class Work:
+    """What one call ran."""
+
+    operators: list[str] = field(default_factory=list)  # views are left out
+    flops: int | None = None
+
+
+class OperatorWatch(DispatchMode):
+    """Adds each operator to `work`. While that is None, no call is known to run it, and it goes to `on_stray`."""
+
+    def __init__(self, module: Callable[[], str]) -> None:
+        super().__init__()
+        self.work: Work | None = None
+        self.on_stray: Callable[[Any, tuple[Any, ...], dict[str, Any], Any, Work], None] | None = None
+        self._module = module
+        self._operators: dict[int, Operator] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        op = self._operators.get(id(func)) or self._operators.setdefault(id(func), Operator(func))
+        with without_function_modes():
+            if self.work is not None or self.on_stray is None:
+                return self._run(op, types, args, kwargs, self.work or Work())
+            work = self.work = Work()
+            try:
+                result = self._run(op, types, args, kwargs, work)
+            finally:
+                self.work = None
+            if result is not NotImplemented:
+                self.on_stray(func, args, kwargs, result, work)
+            return result
+
+    def _run(self, op: Operator, types: Any, args: Any, kwargs: dict[str, Any], work: Work) -> Any:
+        if types and any(map(has_own_dispatch, types)):
+            return NotImplemented  # the subclass goes first, and its own operators come back here
+        if op.is_composite and op.family.startswith("aten::"):  # arrives whole only under inference mode
+            with self:
+                return run_composite(op.overload, *args, **kwargs)
+        try:
+            result = op.call(*args, **kwargs)
+        except Exception as error:
+            blame_op(error, op.name, list(leaves((args, kwargs))), self._module())
+            raise
+        if not op.is_view and op.name != "_unsafe_view":
+            work.operators.append(op.name)
+            flops = count_flops(op, args, kwargs, result)
+            if flops is not None:
+                work.flops = (work.flops or 0) + flops
+        return result

@@ -1,0 +1,157 @@
+"""Turning calls into rows. Shape propagation and the concrete tracer both report theirs here."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxsize.graph.builder import LOCATION, MODULE
+from fxsize.graph.calls import kernel_size_of, name_of
+from fxsize.graph.identity import ByIdentity
+from fxsize.graph.liveness import Lifetime
+from fxsize.graph.operators import Work
+from fxsize.internals.tracing import tensor_metadata
+from fxsize.prepare.inputs import dtype_name
+from fxsize.prepare.structures import find, tensors_in
+from fxsize.prepare.subject import Instance
+from fxsize.prepare.tensors import dense_parts, tensor_bytes
+from fxsize.record.recipes import leaves
+from fxsize.results.analysis import DType, Edge, GraphInput, Op, TensorInfo
+
+# Weights, inputs and whatever else no op has made.
+_OUTSIDE = Lifetime(0, 0, 0)
+
+
+@functools.cache
+def _dtype(dtype: torch.dtype) -> DType:
+    return DType(dtype_name(dtype))
+
+
+def describe(tensor: torch.Tensor) -> TensorInfo:
+    if tensor.is_nested:  # has no one shape, so its elements are given in a row
+        return TensorInfo((tensor.numel(),), _dtype(tensor.dtype), tensor.numel() * tensor.element_size())
+    return TensorInfo(tuple(tensor.shape), _dtype(tensor.dtype), tensor_bytes(tensor))
+
+
+def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    return [] if tensor.is_mkldnn else [part.untyped_storage() for part in dense_parts(tensor)]
+
+
+def operands_of(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """A tensor that is passed twice is listed twice."""
+    operands: list[torch.Tensor] = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Tensor):
+            operands.append(value)
+        elif isinstance(value, (tuple, list)):
+            operands += operands_of(value, {})
+        elif type(value) is dict:
+            operands += leaves(value)
+    return operands
+
+
+def annotate(node: fx.Node, result: Any) -> None:
+    """What ShapeProp leaves on a node."""
+
+    def metadata(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return tensor_metadata(value) if value.layout == torch.strided and not value.is_nested else None
+
+    node.meta["type"] = type(result)
+    if isinstance(result, torch.Tensor):
+        node.meta["tensor_meta"] = metadata(result)
+    elif isinstance(result, (tuple, list)) and operands_of(result, {}):
+        node.meta["tensor_meta"] = fx.node.map_aggregate(result, metadata)
+
+
+class Rows:
+    """Holds no tensor, so that the run frees what it would have freed."""
+
+    def __init__(self, instance: Instance, input_names: Sequence[str], weights: Iterable[torch.Tensor]) -> None:
+        self.ops: list[Op] = []
+        self.operators: list[list[str]] = []  # that each op ran
+        self.lifetimes: list[Lifetime] = []
+        self.inputs: list[GraphInput] = []
+        self.outputs: list[Edge] = []
+        self._edges: ByIdentity[Edge] = ByIdentity()
+        self._lifetimes: ByIdentity[Lifetime] = ByIdentity()
+        self._uncounted = {id(parameter): parameter for parameter in instance.model.parameters()}
+        arguments = [*zip(input_names, instance.args, strict=True), *instance.kwargs.items()]
+        for (position, *keys), tensor in find([value for _, value in arguments]):
+            given = GraphInput(".".join(map(str, (arguments[position][0], *keys))), describe(tensor))
+            self.inputs.append(given)
+            self._edges[tensor] = Edge(given.name, given.tensor)
+            self._read(tensor, 0)
+        for weight in weights:
+            self._read(weight, 0)
+
+    def _read(self, tensor: torch.Tensor, index: int) -> Edge | None:
+        edge = self._edges.get(tensor)
+        for storage in storages_of(tensor):
+            lifetime = self._lifetimes.get(storage)
+            if lifetime is None:
+                self._lifetimes[storage] = _OUTSIDE
+            elif lifetime is not _OUTSIDE:
+                lifetime.last = index
+                edge = edge or Edge(self.ops[lifetime.first].name, describe(tensor))  # an alias that no op returned
+        return edge
+
+    def _allocate(self, tensor: torch.Tensor, index: int) -> int:
+        allocated = 0
+        for storage in storages_of(tensor):
+            lifetime, nbytes = self._lifetimes.get(storage), storage.nbytes()
+            if lifetime is None or (lifetime is not _OUTSIDE and nbytes > lifetime.nbytes):  # new, or grown by `out=`
+                self._lifetimes[storage] = lifetime = Lifetime(nbytes, index, index)
+                self.lifetimes.append(lifetime)
+                allocated += nbytes
+        return allocated
+
+    def add(
+        self,
+        node: fx.Node,
+        leaf: nn.Module | None,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        made: Sequence[torch.Tensor],
+        work: Work,
+    ) -> None:
+        """The row of a call that has returned the tensors `made`. `leaf` is the module that it called."""
+        index, operands = len(self.ops), operands_of(args, kwargs)
+        edges = [edge for operand in operands if (edge := self._read(operand, index)) is not None]
+        weights = operands if leaf is None else (*leaf.parameters(), *operands)
+        counted = [weight for weight in weights if self._uncounted.pop(id(weight), None) is not None]
+        # In a simulation, a view of a real tensor is made of its twin, which is no new memory.
+        is_of_twin = not work.operators and made[0].is_meta and any(not operand.is_meta for operand in operands)
+        allocated = 0 if is_of_twin else sum(self._allocate(tensor, index) for tensor in made)
+        outputs = tuple(map(describe, made))
+        for tensor, info in zip(made, outputs, strict=True):
+            self._edges[tensor] = Edge(node.name, info)
+        target = name_of(node) if leaf is None else type(leaf).__name__
+        self.operators.append(work.operators)
+        self.ops.append(
+            Op(
+                name=node.name,
+                module=node.meta[MODULE],
+                target=target,
+                call=node.op.removeprefix("call_"),
+                inputs=tuple(edges),
+                outputs=outputs,
+                output_bytes=sum(info.bytes for info in outputs),
+                allocated_bytes=allocated,
+                live_bytes=0,
+                live_at_peak=False,
+                params=sum(weight.numel() for weight in counted),
+                trainable_params=sum(weight.numel() for weight in counted if weight.requires_grad),
+                flops=work.flops,
+                kernel_size=kernel_size_of(target, leaf, args, kwargs),
+                location=node.meta[LOCATION],
+            )
+        )
+
+    def finish(self, output: Any) -> None:
+        """What the model returns lives to the end."""
+        edges = (self._read(tensor, len(self.ops) - 1) for tensor in tensors_in(output))
+        self.outputs = [edge for edge in edges if edge is not None]

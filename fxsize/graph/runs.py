@@ -1,0 +1,100 @@
+"""Where a forward pass runs: in a simulation on meta tensors, or on a real copy."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from fxsize.cards.target import Target
+from fxsize.errors import FxsizeError
+from fxsize.internals.answers import eager_answers
+from fxsize.internals.isolation import Cancelled, Worker, preserved_random_state, run_isolated
+from fxsize.internals.modules import watching_calls
+from fxsize.internals.patches import patched
+from fxsize.prepare.subject import Instance, Source, Subject
+from fxsize.record.attempts import simulate
+from fxsize.record.failures import explain
+from fxsize.record.notebook import Notebook
+from fxsize.record.position import Position
+from fxsize.record.simulation import Simulation
+from fxsize.results.base import Note
+
+T = TypeVar("T")
+
+
+class Runner(Protocol):
+    def __call__(self, job: Callable[[Instance], T]) -> tuple[T, tuple[Note, ...]]:
+        """What `job` returns for a fresh copy, under the subject's mode and precision, and the notes of that run."""
+
+
+@contextlib.contextmanager
+def _as_asked(subject: Subject, device_type: str) -> Iterator[None]:
+    with torch.set_grad_enabled(subject.mode != "inference"), subject.precision.autocast(device_type):
+        yield
+
+
+def simulated(subject: Subject, target: Target) -> Runner:
+    def run(job: Callable[[Instance], T]) -> tuple[T, tuple[Note, ...]]:
+        def step(simulation: Simulation) -> T:
+            simulation.begin_step()
+            with _as_asked(subject, target.type):
+                return job(simulation.instance)
+
+        return simulate(subject, target, step)
+
+    return run
+
+
+def real(subject: Subject, device: torch.device) -> Runner:
+    def run(job: Callable[[Instance], T]) -> tuple[T, tuple[Note, ...]]:
+        with preserved_random_state(device):
+            return run_isolated(lambda worker: _run_for_real(subject, device, job, worker))
+
+    return run
+
+
+def _run_for_real(
+    subject: Subject, device: torch.device, job: Callable[[Instance], T], worker: Worker
+) -> tuple[T, tuple[Note, ...]]:
+    notebook, position = Notebook(), Position()
+    types: dict[str, str] = {}
+
+    def watch_call(*call: Any) -> Any:
+        if worker.cancelled:
+            raise Cancelled
+        return position.watch_call(*call)
+
+    try:
+        instance = subject.instantiate(device, lambda *storage: _fill(notebook, *storage))
+        instance.weights.clear()
+        types = {path: type(module).__name__ for path, module in instance.modules.items()}
+        on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+        with (
+            on_device,
+            torch.jit.optimized_execution(False),  # its profile would be shared with the caller's modules
+            patched(eager_answers()),
+            watching_calls(instance.modules, watch_call),
+            _as_asked(subject, device.type),
+        ):
+            return job(instance), (*subject.notes, *notebook.notes())
+    except FxsizeError:
+        raise
+    except torch.OutOfMemoryError as error:
+        raise FxsizeError(f'The forward pass ran out of memory on {device}. run_on="meta" needs none.') from error
+    except Exception as error:
+        raise explain(error, types, subject.describe_inputs(), []) from error
+
+
+def _fill(notebook: Notebook, tensor: torch.Tensor, source: Source | float | None, role: str) -> None:
+    values = source.read(tensor.dtype) if isinstance(source, Source) else source
+    if isinstance(values, torch.Tensor):
+        tensor.copy_(values.as_strided(tensor.shape, tensor.stride()))
+    elif values is not None:
+        tensor.fill_(values)
+    elif role == "buffer" or not tensor.is_floating_point():
+        tensor.fill_(1)
+    else:
+        tensor.normal_(std=0.02 if role == "parameter" else 1.0)
+    if values is None and role == "parameter":
+        notebook.add("random-weights", "Weights on meta were given random values.")

@@ -1,0 +1,80 @@
+"""The private side of torch.fx, of hooks and of autograd's state, as the tracers need them."""
+
+import contextlib
+import copy
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxsize.internals.kernels import KernelLayer
+from fxsize.internals.modules import CALL_OVERRIDE
+from fxsize.internals.private import require
+
+# A GraphModule that writes its code when first asked. Torch keeps all code that fx compiles until the process ends.
+LazyGraphModule = require("torch.fx._lazy_graph_module:_LazyGraphModule")
+tensor_metadata = require("torch.fx.passes.shape_prop:_extract_tensor_metadata")
+transform_level = require("torch._C._functorch:maybe_current_level")  # None outside vmap, grad and their kin
+
+# A key above autograd that torch reserves and leaves empty. Operators arrive there before they are decomposed.
+WHOLE_OPS_LAYER = KernelLayer("DeferredInit")
+
+_top_saved_tensor_hooks = require("torch._C._autograd:_top_saved_tensors_default_hooks")
+_push_saved_tensor_hooks = require("torch._C._autograd:_push_saved_tensors_default_hooks")
+_pop_saved_tensor_hooks = require("torch._C._autograd:_pop_saved_tensors_default_hooks")
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def current_pack_hook() -> Any:
+    hooks = _top_saved_tensor_hooks(True)
+    return hooks and hooks[0]
+
+
+@contextlib.contextmanager
+def without_pack_hook(pack: Any) -> Iterator[None]:
+    """Set the innermost saved-tensor hooks aside, if they are those of `pack`."""
+    hooks = _top_saved_tensor_hooks(True)
+    if not hooks or hooks[0] != pack:
+        yield
+        return
+    _pop_saved_tensor_hooks()
+    try:
+        yield
+    finally:
+        _push_saved_tensor_hooks(*hooks)
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """The functions that run around the module's forward or backward."""
+    state = vars(module)
+    return [getattr(hook, "hook", hook) for table in _HOOK_TABLES for hook in state.get(table, {}).values()]
+
+
+def without_hooks(module: nn.Module) -> nn.Module:
+    """A twin of `module` that shares its weights."""
+    twin = copy.copy(module)
+    vars(twin).pop(CALL_OVERRIDE, None)
+    vars(twin).update({table: type(vars(module)[table])() for table in _HOOK_TABLES})
+    return twin
+
+
+def own_weights(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The module's own parameters and buffers, by name."""
+    named = (*module._parameters.items(), *module._buffers.items())
+    return {name: tensor for name, tensor in named if tensor is not None}
+
+
+def packet_of(overload: Any) -> Any:
+    return overload._overloadpacket
+
+
+@functools.cache
+def body_of(function: Any) -> Callable[..., Any]:
+    """A function of torch.nn.functional that does not hand itself, whole, to the active function mode."""
+    namespace = {**function.__globals__, "has_torch_function": lambda tensors: False}
+    body = types.FunctionType(function.__code__, namespace, function.__name__, function.__defaults__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
