@@ -1,0 +1,1 @@
+"""One module for each command. `register` adds its parser; none imports torch before it runs."""

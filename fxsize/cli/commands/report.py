@@ -1,0 +1,47 @@
+"""`fxsize report`."""
+
+import argparse
+from typing import Any
+
+from fxsize.cli import flags
+from fxsize.cli.op_table import analysis_text, asks_for_table, check_table_flags
+from fxsize.cli.output import Answer, check_destinations, deliver
+from fxsize.errors import OptionError
+from fxsize.results.analysis import Analysis
+from fxsize.results.base import Result
+from fxsize.results.schema import read_result
+
+_MORE = "It needs neither the model nor torch."
+_EXAMPLES = """
+    fxsize budget torchvision:resnet50 --batch 64 --device t4 --out saved.json
+    fxsize report saved.json --out report.html
+    fxsize report saved.json --sort output_bytes --top 10
+"""
+
+
+def register(commands: Any) -> None:
+    parser = flags.add_command(commands, "report", "print or export a saved result again", run, _EXAMPLES, _MORE)
+    parser.usage = "fxsize report FILE [options]"
+    parser.add_argument("file", metavar="FILE", help="what --json printed or --out FILE.json wrote")
+    flags.add_table_flags(parser)
+    flags.add_output_flags(parser, "any format of that kind of result", check="if the saved job does not fit")
+
+
+def run(options: argparse.Namespace) -> Answer:
+    check_table_flags(options)
+    result = read_result(options.file)
+    check_destinations(options, result.kind)
+    fits = getattr(result, "fits", None)
+    if options.check and fits is None:
+        raise OptionError(f"--check needs a budget for a device with a size, and {options.file} holds none.")
+    if not isinstance(result, Analysis) and not asks_for_table(options):
+        return deliver(result, options, passed=bool(fits))
+    analysis = _analysis_in(result, options.file)
+    return deliver(result, options, passed=bool(fits), text=lambda: analysis_text(analysis, options))
+
+
+def _analysis_in(result: Result, path: str) -> Analysis:
+    analysis = getattr(result, "analysis", result)
+    if not isinstance(analysis, Analysis):
+        raise OptionError(f"{path} holds a {result.kind.replace('_', ' ')}, which has no op table.")
+    return analysis

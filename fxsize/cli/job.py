@@ -1,0 +1,67 @@
+"""The options of `budget` that the flags describe."""
+
+import argparse
+import functools
+import inspect
+from typing import Any
+
+from fxsize.cli.losses import cross_entropy
+from fxsize.cli.models.source import users_code
+from fxsize.cli.workload import Workload
+from fxsize.errors import OptionError, unknown_name
+from fxsize.job.optimizers import OPTIMIZERS
+
+
+def job_options(options: argparse.Namespace, workload: Workload) -> dict[str, Any]:
+    """All but the inputs and the device."""
+    return {
+        "mode": options.mode,
+        "precision": options.precision,
+        "optimizer": _optimizer(options, workload),
+        "loss": _loss(options.loss, workload),
+        "step": options.step and workload.find(options.step),
+        "steps": options.steps,
+        "micro_batches": options.micro_batches,
+        "activation_checkpointing": options.activation_checkpointing,
+    }
+
+
+def _optimizer(options: argparse.Namespace, workload: Workload) -> Any:
+    name, settings = options.optimizer, dict(options.optimizer_arg)
+    if ":" in name:
+        make = workload.find(name)
+    elif name.lower() in (*OPTIMIZERS, "none"):
+        make = OPTIMIZERS.get(name.lower())
+    else:
+        raise unknown_name("optimizer", name, (*OPTIMIZERS, "none"))
+    if not settings:
+        return name if make and ":" not in name else make
+    if not callable(make):
+        raise OptionError(f"--optimizer-arg needs an optimizer's name, class or factory, and {name} is none of these.")
+    parameters = inspect.signature(make).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in settings.keys() - parameters.keys():
+            raise unknown_name(f"setting of {name}:", key, list(parameters)[1:])
+    return functools.partial(make, **settings)
+
+
+def _loss(name: str | None, workload: Workload) -> Any:
+    if name is None:
+        return None
+    if ":" not in name:
+        if name.lower().replace("_", "-") != "cross-entropy":
+            raise OptionError(f"--loss is cross-entropy, or FILE:NAME of a function of the output; not {name!r}.")
+        return cross_entropy
+    found = workload.find(name)
+    if not isinstance(found, type):
+        return found
+    with users_code(f"Building {name}"):
+        return workload.run_users_code(found)
+
+
+def parallel_options(options: argparse.Namespace) -> dict[str, Any]:
+    return {"parallel": options.parallel, "world_size": options.world_size}
+
+
+def budget_options(options: argparse.Namespace, workload: Workload) -> dict[str, Any]:
+    return {**job_options(options, workload), **parallel_options(options), "allocator": options.allocator}

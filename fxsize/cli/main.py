@@ -1,0 +1,123 @@
+"""The entry point: parsing, running one command, and turning whatever goes wrong into a message and an exit status."""
+
+import argparse
+import contextlib
+import difflib
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from fxsize import __version__
+from fxsize.cli.commands import budget, cards, checkpoint, measure, ops, report
+from fxsize.cli.output import FAILED, INTERRUPTED, PIPE_CLOSED, stdout_to_stderr, write
+from fxsize.errors import FxsizeError
+
+_COMMANDS = (ops, budget, measure, cards, checkpoint, report)
+
+_EPILOG = """\
+examples:
+  fxsize ops torchvision:resnet50 --input 64,3,224,224
+  fxsize budget torchvision:resnet50 --batch 64 --device t4 --out report.html
+  fxsize budget hf:openai-community/gpt2 --batch 8 --seq 1024 --device t4
+  fxsize fit model.py:Net --input 1,3,224,224 --device rtx-4090
+
+`fxsize COMMAND --help` describes a command. The exit status is 1 for an error,
+2 for a wrong flag, and 3 where --check fails."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # An abbreviation that works today would stop working when a flag is added.
+        super().__init__(**settings, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+    def error(self, message: str) -> NoReturn:
+        write(sys.stderr, f"{self.prog}: error: {message}\n`{self.prog} --help` lists the options and has examples.")
+        raise SystemExit(2)
+
+
+def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The parser of the whole command line, and that of each command."""
+    parser = _Parser(
+        prog="fxsize",
+        usage="fxsize COMMAND [options]",
+        description="What every op of a PyTorch model produces, what a training step takes on a\n"
+        "given GPU, and what to change if it does not fit. It needs no GPU.",
+        epilog=_EPILOG,
+    )
+    parser.add_argument("--version", action="version", version=f"fxsize {__version__}")
+    parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", prog="fxsize")
+    for command in _COMMANDS:
+        command.register(commands)
+    return parser, dict(commands.choices)
+
+
+def _suggestion(word: str, known: Sequence[str]) -> str:
+    nearest = [name for name in known if name.startswith(word)] or difflib.get_close_matches(word, known, n=1)
+    return f" Did you mean {' or '.join(nearest[:3])}?" if nearest else ""
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser, commands = build_parser()
+    name = next((word for word in argv if not word.startswith("-")), None)
+    if name is not None and name not in commands:
+        hint = f" Did you mean `fxsize budget {name}`?" if ":" in name else _suggestion(name, list(commands))
+        parser.error(f"unknown command {name!r}.{hint} Choose from: {', '.join(commands)}.")
+    options, unknown = parser.parse_known_args(argv)
+    if unknown:
+        command = commands.get(options.command, parser)
+        flags = [flag for action in command._actions for flag in action.option_strings]
+        hint = _suggestion(unknown[0].partition("=")[0], flags) if unknown[0].startswith("-") else ""
+        command.error(f"unknown arguments: {' '.join(unknown)}.{hint}")
+    if options.command is None:
+        parser.print_help(sys.stderr)
+        raise SystemExit(2)
+    return options
+
+
+def _run(argv: list[str]) -> int:
+    try:
+        options = _parse(argv)
+    except SystemExit as stop:
+        _flush_stdout()
+        return int(stop.code or 0)
+    try:
+        with stdout_to_stderr():
+            answer = options.run(options)
+        write(sys.stdout, answer.text())
+        return answer.status
+    except BrokenPipeError:
+        raise
+    except (Exception, SystemExit) as error:
+        if options.debug:
+            traceback.print_exc()
+        write(sys.stderr, f"fxsize: error: {_describe(error, options.debug)}")
+        return FAILED
+
+
+def _flush_stdout() -> None:
+    if sys.stdout is not None:
+        sys.stdout.flush()
+
+
+def _describe(error: BaseException, debug: bool) -> str:
+    if isinstance(error, FxsizeError):
+        return str(error)
+    if isinstance(error, SystemExit):
+        return f"The model's code called exit({error.code!r})."
+    return f"{type(error).__name__}: {error}" + ("" if debug else "\n--debug shows the traceback.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    try:
+        return _run(list(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes stdout again as it exits, and would complain.
+        with contextlib.suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        return PIPE_CLOSED

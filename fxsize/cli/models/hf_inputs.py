@@ -1,0 +1,209 @@
+"""Making up the inputs and labels of a transformers model, from its signature and its configuration."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+import torch
+
+from fxsize.cli.models.hf_media import audio_inputs, image_inputs, prompt_images, setting
+from fxsize.cli.models.recipe import Arguments, Sizes
+from fxsize.errors import OptionError
+from fxsize.prepare.inputs import Input
+from fxsize.results.base import Note
+
+_USUAL_SEQ = 512
+_USUAL_TRANSCRIPT = 128
+_CHOICES = 4
+_OBJECTS = 8
+_ONE_LABEL_EACH = ("sequence-classification", "image-classification", "video-classification", "audio-classification")
+_LABEL_PER_TOKEN = ("causal-lm", "masked-lm", "image-text-to-text", "pretraining")
+
+
+def longest_seq(config: Any) -> int | None:
+    """The number of positions that the configuration provides for."""
+    text = config.get_text_config()
+    positions = setting([text], "max_position_embeddings", "max_target_positions", "n_positions", "max_seq_len")
+    return positions if isinstance(positions, int) and positions > 0 else None
+
+
+def ordinary_token(config: Any) -> int:
+    """An id that stands for no padding, mask, image or other special token."""
+    special = set()
+    for holder in (config, config.get_text_config()):
+        for name, value in vars(holder).items():
+            if name.endswith(("_id", "_index", "_idx")):
+                special.update(value if isinstance(value, (list, tuple)) else [value] if isinstance(value, int) else [])
+    vocabulary = setting([config.get_text_config(), config], "vocab_size") or 16
+    return next((token for token in range(5, vocabulary) if token not in special), 0)
+
+
+def make_hf_arguments(model: Any, task: str, sizes: Sizes, train: bool) -> Arguments:
+    """Keyword arguments for `model`, which may be on meta. With `train` they include labels."""
+    return _Maker(model, task, sizes, train).make()
+
+
+class _Maker:
+    def __init__(self, model: Any, task: str, sizes: Sizes, train: bool) -> None:
+        self._model, self._config, self._task, self._asked, self._train = model, model.config, task, sizes, train
+        self._accepted = inspect.signature(model.forward).parameters
+        self._batch = sizes.batch or 1
+        self._token = ordinary_token(model.config)
+        self._used: dict[str, Any] = {"batch": self._batch}
+        self._kwargs: dict[str, Any] = {}
+        self._notes: list[Note] = []
+
+    def make(self) -> Arguments:
+        main = self._main_input()
+        is_contrastive = "return_loss" in self._accepted and "input_ids" in self._accepted
+        if main == "input_ids" or is_contrastive:
+            self._add_text()
+        if main.startswith("pixel_values") or (is_contrastive and "pixel_values" in self._accepted):
+            self._add(*image_inputs(self._model, self._task, self._batch, self._asked))
+        elif main in ("input_values", "input_features"):
+            self._add(*audio_inputs(self._model, main, self._batch, self._asked))
+        elif main != "input_ids":
+            raise OptionError(f"fxsize cannot make up {main} for {type(self._model).__name__}. Give it with --input.")
+        if self._train:
+            self._add_labels()
+        if self._has_decoder() and not self._shifts_labels():
+            self._kwargs["decoder_input_ids"] = self._tokens(self._target_seq())
+        if self._train and is_contrastive:
+            self._kwargs["return_loss"] = True
+        return Arguments((), self._kwargs, Sizes(**self._used), tuple(self._notes))
+
+    def _main_input(self) -> str:
+        main = self._model.main_input_name
+        main = main if isinstance(main, str) else main[0]
+        takes_prompt = self._task in ("image-text-to-text", "causal-lm") and not self._has_decoder()
+        if takes_prompt and "input_ids" in self._accepted:
+            return "input_ids"
+        if main in self._accepted:
+            return main
+        known = ("input_ids", "pixel_values", "input_features", "input_values")
+        return next((name for name in known if name in self._accepted), main)
+
+    def _has_decoder(self) -> bool:
+        return "decoder_input_ids" in self._accepted and self._task not in _ONE_LABEL_EACH + ("question-answering",)
+
+    def _shifts_labels(self) -> bool:
+        """Whether the model makes the decoder's input from its labels, for which it needs these two ids."""
+        ids = (getattr(self._config, name, None) for name in ("decoder_start_token_id", "pad_token_id"))
+        return "labels" in self._kwargs and None not in ids
+
+    def _add(self, kwargs: dict[str, Any], used: Sizes) -> None:
+        self._kwargs |= kwargs
+        self._used |= {name: size for name, size in dataclasses.asdict(used).items() if size is not None}
+
+    def _tokens(self, *shape: int) -> Input:
+        return Input((self._batch, *shape), torch.int64, fill=self._token)
+
+    def _classes(self, *shape: int) -> Input:
+        return Input((self._batch, *shape), torch.int64, fill=0)
+
+    def _usual_length(self, usual: int) -> int:
+        return min(usual, longest_seq(self._config) or usual)
+
+    def _add_text(self) -> None:
+        takes_images = "pixel_values" in self._accepted and "return_loss" not in self._accepted
+        images = prompt_images(self._model, self._batch, self._asked, self._notes.append) if takes_images else None
+        placeholders = images.placeholders if images else 0
+        seq = self._used["seq"] = self._asked.seq or placeholders + self._usual_length(_USUAL_SEQ)
+        if seq <= placeholders:
+            raise OptionError(
+                f"The images take {placeholders} of each sequence's tokens, so --seq must be more than that. "
+                "--images 0 leaves them out."
+            )
+        self._check_length(seq)
+        shape = (_CHOICES, seq) if self._task == "multiple-choice" else (seq,)
+        self._kwargs["input_ids"] = self._tokens(*shape)
+        if "attention_mask" in self._accepted:
+            self._kwargs["attention_mask"] = Input((self._batch, *shape), torch.int64, fill=1)
+            self._notes.append(
+                Note(
+                    "made-up-inputs",
+                    "The made-up sequences have no padding. With padding, attention needs a mask, which can take "
+                    "another kernel and more memory.",
+                )
+            )
+        if images:
+            self._add(images.kwargs, images.sizes)
+        if images and placeholders:
+            self._place_images(seq, placeholders, images.token, images.count)
+        elif self._task == "sequence-classification" and self._config.is_encoder_decoder:
+            row = torch.full((seq,), self._token)
+            row[-1] = self._config.eos_token_id  # these models classify from the last such token
+            self._kwargs["input_ids"] = row.repeat(self._batch, 1)
+        text = self._config.get_text_config()
+        if self._task == "sequence-classification" and getattr(text, "pad_token_id", 0) is None:
+            text.pad_token_id = self._config.pad_token_id = 0  # a decoder refuses to classify a batch without one
+
+    def _place_images(self, seq: int, placeholders: int, token: int, count: int) -> None:
+        row = torch.full((seq,), self._token)
+        each, gap = placeholders // count, int(seq >= placeholders + count)  # text keeps images apart
+        for image in range(count):
+            start = gap + image * (each + gap)
+            row[start : start + each] = token
+        self._kwargs["input_ids"] = ids = row.repeat(self._batch, 1)
+        for name in ("mm_token_type_ids", "token_type_ids"):
+            if name in self._accepted:
+                self._kwargs[name] = (ids == token).long()
+
+    def _check_length(self, seq: int) -> None:
+        longest = longest_seq(self._config)
+        if longest and seq > longest:
+            self._notes.append(
+                Note(
+                    "beyond-context",
+                    f"{seq:,} tokens are more than the {longest:,} positions of the configuration. "
+                    "A model with learned positions cannot run this for real.",
+                )
+            )
+
+    def _target_seq(self) -> int:
+        if "seq" in self._used:
+            length = self._asked.target_seq or self._used["seq"]
+        else:  # from speech or an image, the target is the only sequence
+            length = self._asked.target_seq or self._asked.seq or self._usual_length(_USUAL_TRANSCRIPT)
+            self._used["seq"] = length
+            self._check_length(length)
+        self._used["target_seq"] = length
+        return length
+
+    def _add_labels(self) -> None:
+        if self._task == "question-answering" and "start_positions" in self._accepted:
+            self._kwargs |= {"start_positions": self._classes(), "end_positions": self._classes()}
+        elif self._task == "masked-image-modeling" and "bool_masked_pos" in self._accepted:
+            height, width = self._used["resolution"]
+            patches = (height // self._config.patch_size) * (width // self._config.patch_size)
+            self._kwargs["bool_masked_pos"] = (torch.arange(patches) % 2 == 0).repeat(self._batch, 1)
+        elif "labels" in self._accepted and (labels := self._labels()) is not None:
+            self._kwargs["labels"] = labels
+
+    def _labels(self) -> Any:
+        task, config = self._task, self._config
+        if task in _ONE_LABEL_EACH:
+            if config.num_labels == 1 or config.problem_type in ("regression", "multi_label_classification"):
+                return Input((self._batch, config.num_labels), fill=0)
+            return self._classes() if config.num_labels else None
+        if task == "multiple-choice":
+            return self._classes()
+        if task == "token-classification":
+            return self._classes(self._used["seq"])
+        if task == "semantic-segmentation":
+            return self._classes(*self._used["resolution"])
+        if task == "object-detection":
+            return [_objects() for _ in range(self._batch)]
+        if task in ("ctc", "seq2seq", "speech-seq2seq") and (task == "ctc" or self._has_decoder()):
+            return self._tokens(self._target_seq())
+        if task in (*_LABEL_PER_TOKEN, "seq2seq", "speech-seq2seq"):
+            if self._has_decoder():
+                return self._tokens(self._target_seq())
+            return self._tokens(self._used["seq"]) if "seq" in self._used else None
+        return None
+
+
+def _objects() -> dict[str, torch.Tensor]:
+    centres = torch.linspace(0.2, 0.8, _OBJECTS)[:, None].repeat(1, 2)
+    boxes = torch.cat([centres, torch.full_like(centres, 0.3)], dim=1)
+    return {"class_labels": torch.zeros(_OBJECTS, dtype=torch.int64), "boxes": boxes}

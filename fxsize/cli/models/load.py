@@ -1,0 +1,80 @@
+"""From the MODEL of the command line to a recipe."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from fxsize.cli.models.hf_config import override, read_config
+from fxsize.cli.models.hf_models import HfOptions, hf_recipe
+from fxsize.cli.models.recipe import Recipe
+from fxsize.cli.models.source import make_model, models_in
+from fxsize.cli.models.timm_models import timm_recipe
+from fxsize.cli.models.torchvision_models import torchvision_recipe
+from fxsize.cli.models.weightless import build_real, build_weightless
+from fxsize.errors import OptionError, import_optional
+
+_FORMS = "torchvision:NAME, timm:NAME, hf:NAME, file.py:NAME or package.module:NAME"
+
+
+def load_model(
+    reference: str,
+    arguments: Mapping[str, Any] | None = None,
+    *,
+    hf: HfOptions | None = None,
+    resolution: tuple[int, int] | None = None,
+    real_weights: bool = False,
+    sees_cuda: bool = True,
+) -> Recipe:
+    """`arguments` go to the constructor, or into a transformers configuration."""
+    source, _, name = reference.partition(":")
+    if source == "hf" and name:
+        hf = hf or HfOptions()
+        config = read_config(name, revision=hf.revision, trust_remote_code=hf.trust_remote_code)
+        config = override(config, arguments or {})
+        return load_hf_model(config, hf, real_weights=real_weights)
+    if source in ("torchvision", "timm"):
+        import_optional(source, reference)  # outside the modes, where it is quicker
+
+    made: list[Recipe] = []
+
+    def make() -> Any:
+        if source == "torchvision" and name:
+            made.append(torchvision_recipe(name, arguments))
+        elif source == "timm" and name:
+            made.append(timm_recipe(name, arguments, resolution))
+        else:
+            made.append(Recipe(make_model(_with_name(reference), arguments or {})))
+        return made[0].model
+
+    (build_real if real_weights else build_weightless)(make, sees_cuda=sees_cuda)
+    return made[0]
+
+
+def load_hf_model(config: Any, options: HfOptions | None = None, *, real_weights: bool = False) -> Recipe:
+    """The model of a transformers configuration. `recipe.make_arguments(Sizes(...), train)` gives its inputs."""
+    made: list[Recipe] = []
+
+    def make() -> Any:
+        made.append(hf_recipe(config, options))
+        return made[0].model
+
+    (build_real if real_weights else build_weightless)(make)
+    return made[0]
+
+
+def _with_name(reference: str) -> str:
+    if reference.endswith(".py"):
+        names = models_in(reference)
+        if len(names) == 1:
+            return f"{reference}:{names[0]}"
+        found = f" It has: {', '.join(names)}." if names else ""
+        raise OptionError(f"Say which model of {reference} to take, as {reference}:NAME.{found}")
+    if ":" in reference and not reference.endswith(":"):
+        return reference
+    if reference.lower().endswith((".pt", ".pth", ".ckpt", ".bin", ".safetensors")):
+        raise OptionError(f"{reference} is a checkpoint, which `fxsize checkpoint` reads. MODEL is {_FORMS}.")
+    is_hf = "/" in reference or reference.endswith(".json") or os.path.isdir(reference)
+    guess = f"hf:{reference}" if is_hf else f"torchvision:{reference} or timm:{reference}"
+    raise OptionError(
+        f"MODEL is {_FORMS}, not {reference!r}." + ("" if ":" in reference else f" Did you mean {guess}?")
+    )

@@ -1,0 +1,168 @@
+"""The model and the inputs that the flags describe."""
+
+import argparse
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fxsize.cli.models.hf_models import HfOptions
+from fxsize.cli.models.load import load_model
+from fxsize.cli.models.recipe import Arguments, Recipe, Sizes
+from fxsize.cli.models.source import find_object, users_code
+from fxsize.cli.models.weightless import build_real, build_weightless
+from fxsize.cli.values import SIZE_LETTERS, InputSpec
+from fxsize.errors import OptionError
+from fxsize.prepare.inputs import Input, split_inputs
+from fxsize.prepare.precision import check_mode, parse_precision
+from fxsize.prepare.wrappers import innermost
+from fxsize.results.base import Result
+
+R = TypeVar("R", bound=Result)
+
+_HF_FLAGS = ("task", "dtype", "attention", "lora", "lora_targets", "revision", "trust_remote_code")
+_SIZES = tuple(field.name for field in dataclasses.fields(Sizes))
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def recipe_of(options: argparse.Namespace, *, trains: bool = True, sees_cuda: bool = True) -> Recipe:
+    given = {name: getattr(options, name) for name in _HF_FLAGS if getattr(options, name)}
+    if given and not options.model.startswith("hf:"):
+        name = next(iter(given))
+        hint = " --precision sets the dtype of any model." if name == "dtype" else ""
+        raise OptionError(f"{flag(name)} is for hf: models, and this one is {options.model}.{hint}")
+    if options.lora_targets and not options.lora:
+        raise OptionError("--lora-targets needs --lora RANK.")
+    precision = getattr(options, "precision", None)
+    return load_model(
+        options.model,
+        dict(options.arg),
+        hf=HfOptions(**given, precision=precision if isinstance(precision, str) else None, trains=trains),
+        resolution=getattr(options, "resolution", None),
+        real_weights=options.real_weights,
+        sees_cuda=sees_cuda,
+    )
+
+
+class Workload:
+    """`arguments()` are the inputs as the flags give them; with a size, as they would be with that flag."""
+
+    def __init__(self, options: argparse.Namespace, *, sees_cuda: bool = True) -> None:
+        self._options, self._sees_cuda = options, sees_cuda
+        self._trains = check_mode(getattr(options, "mode", "inference")) == "train"
+        if isinstance(options.precision, str):
+            parse_precision(options.precision)
+        if options.inputs_from and options.input:
+            raise OptionError("--inputs-from gives all the inputs, so leave --input out.")
+        self.sizes = Sizes(**{name: getattr(options, name, None) for name in _SIZES})
+        self.recipe = recipe_of(options, trains=self._trains, sees_cuda=sees_cuda)
+        self.model = self.recipe.model
+
+    def run_users_code(self, call: Callable[[], Any]) -> Any:
+        """In the conditions in which the model was built."""
+        return (build_real if self._options.real_weights else build_weightless)(call, sees_cuda=self._sees_cuda)
+
+    def find(self, reference: str) -> Any:
+        return self.run_users_code(lambda: find_object(reference))
+
+    def arguments(self, **changes: Any) -> Arguments:
+        sizes, specs = dataclasses.replace(self.sizes, **changes), self._options.input
+        if self._options.inputs_from:
+            made = self._from_file(sizes)
+        elif specs:
+            made = self._from_specs(specs, sizes)
+        elif self.recipe.make_arguments:
+            made = self.recipe.make_arguments(sizes, self._trains)
+        else:
+            self._require_no_inputs()
+            made = Arguments()
+        self._refuse_unused(sizes, made.sizes)
+        return dataclasses.replace(made, kwargs={**made.kwargs, **dict(self._options.kwarg)})
+
+    def annotated(self, result: R, arguments: Arguments) -> R:
+        """The result, with what was assumed in building the model and its inputs at the head of its notes."""
+        notes = (*self.recipe.notes, *arguments.notes)
+        changes: dict[str, Any] = {}
+        for field in dataclasses.fields(result) if notes else ():  # type: ignore[arg-type]
+            value = getattr(result, field.name)
+            if field.name == "notes":
+                changes["notes"] = (*notes, *value)
+            elif isinstance(value, Result):
+                changes[field.name] = self.annotated(value, arguments)
+        return dataclasses.replace(result, **changes)  # type: ignore[type-var]
+
+    def _refuse_unused(self, asked: Sizes, used: Sizes) -> None:
+        for name in _SIZES:
+            if getattr(asked, name) is None or getattr(used, name) is not None:
+                continue
+            letter = next((letter for letter, size in SIZE_LETTERS.items() if size == name), None)
+            if self._options.inputs_from:
+                fix = f"Make --inputs-from a function with an argument called {name}."
+            elif self._options.input and letter:
+                example = "8,3,R,R" if letter == "R" else "B,512" if letter == "B" else "8,S"
+                fix = f"Put {letter} in a shape where that size goes, as in --input {example}."
+            else:
+                sizes = [flag(size) for size in _SIZES if getattr(used, size) is not None]
+                fix = f"They take {', '.join(sizes)}." if sizes else "Give them with --input."
+            raise OptionError(f"The inputs of {self._options.model} do not depend on {flag(name)}. {fix}")
+
+    def _require_no_inputs(self) -> None:
+        if getattr(self._options, "step", None):
+            return
+        parameters = inspect.signature(innermost(self.model).forward).parameters.values()
+        given = dict(self._options.kwarg)
+        needed = [one.name for one in parameters if one.default is one.empty and one.kind is not one.VAR_KEYWORD]
+        if (missing := [name for name in needed if name not in given]) or (parameters and not given):
+            raise OptionError(
+                f"{self._options.model} needs its inputs{': ' + ', '.join(missing) if missing else ''}. "
+                "Give each shape with its batch, as in --input 64,3,224,224."
+            )
+
+    def _from_file(self, sizes: Sizes) -> Arguments:
+        reference = self._options.inputs_from
+        found, used = self.find(reference), {}
+        if inspect.isroutine(found):
+            accepted = inspect.signature(found).parameters
+            used = {name: size for name in _SIZES if name in accepted and (size := getattr(sizes, name)) is not None}
+            factory = found
+            with users_code(f"Calling {reference}"):  # for real, since masks and lengths decide paths
+                found = build_real(lambda: factory(**used), sees_cuda=self._sees_cuda)
+        return Arguments(*split_inputs(found, None), Sizes(**used))
+
+    def _from_specs(self, specs: list[InputSpec], sizes: Sizes) -> Arguments:
+        letters = {size for spec in specs for size in spec.shape if isinstance(size, str)}
+        used = {SIZE_LETTERS[letter]: getattr(sizes, SIZE_LETTERS[letter]) for letter in letters}
+        if "B" in letters or any(spec.shape and spec.batch_dim is not None for spec in specs):
+            used["batch"] = sizes.batch
+        args, kwargs = [], {}
+        for spec in specs:
+            if spec.name in kwargs:
+                raise OptionError(f"--input {spec.name} is given twice.")
+            tensor = _input_of(spec, sizes, replace_batch="B" not in letters)
+            if spec.name:
+                kwargs[spec.name] = tensor
+            else:
+                args.append(tensor)
+        return Arguments(tuple(args), kwargs, Sizes(**used))
+
+
+def _input_of(spec: InputSpec, sizes: Sizes, *, replace_batch: bool) -> Input:
+    shape, sides = [], 0
+    for size in spec.shape:
+        value = (
+            size if isinstance(size, int) else (sizes.batch or 1) if size == "B" else getattr(sizes, SIZE_LETTERS[size])
+        )
+        if value is None:
+            raise OptionError(f"{size} in a shape stands for {flag(SIZE_LETTERS[str(size)])}, which is not given.")
+        if isinstance(value, tuple):
+            value, sides = value[sides % 2], sides + 1
+        shape.append(value)
+    batch_dim = spec.batch_dim if replace_batch or "B" in spec.shape else None
+    tensor = Input(shape, spec.dtype, batch_dim=batch_dim, fill=spec.fill)
+    if not replace_batch or sizes.batch is None or tensor.batch_dim is None:
+        return tensor
+    shape[tensor.batch_dim] = sizes.batch
+    return dataclasses.replace(tensor, shape=shape)
