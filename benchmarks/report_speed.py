@@ -28,10 +28,23 @@ MOST_SECONDS = 2.0
 OPENINGS = 5
 
 
+class Net(nn.Module):
+    """The classic two-convolution MNIST network."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.conv2 = nn.Conv2d(1, 32, 3), nn.Conv2d(32, 64, 3)
+        self.dropout1, self.dropout2 = nn.Dropout(0.25), nn.Dropout(0.5)
+        self.fc1, self.fc2 = nn.Linear(9216, 128), nn.Linear(128, 10)
+
+    def forward(self, x):
+        x = self.conv2(self.conv1(x).relu()).relu()
+        x = self.dropout1(nn.functional.max_pool2d(x, 2)).flatten(1)
+        return self.fc2(self.dropout2(self.fc1(x).relu())).log_softmax(1)
+
+
 def mnist():
-    features = [nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25)]
-    head = [nn.Linear(9216, 128), nn.ReLU(), nn.Dropout(0.5), nn.Linear(128, 10), nn.LogSoftmax(1)]
-    return fxsize.budget(nn.Sequential(*features, nn.Flatten(), *head), (64, 1, 28, 28), device="t4")
+    return fxsize.budget(Net(), (64, 1, 28, 28), device="t4")
 
 
 def resnet50():

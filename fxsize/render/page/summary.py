@@ -71,7 +71,7 @@ def _shares(chart: Chart) -> str:
         parts.append(f"<b>{swatch}{share(size(series), chart.peak_bytes)} {text(series.label)}</b>")
     if not parts:
         return "Nothing is held at the peak."
-    return f"The peak is {' and '.join(filter(None, (', '.join(parts[:-1]), parts[-1])))}."
+    return f"Held at the peak: {' and '.join(filter(None, (', '.join(parts[:-1]), parts[-1])))}."
 
 
 def _verdict(state: str, answer: str, cause_html: str, figures: Iterable[tuple[str, str, str]]) -> str:

@@ -82,7 +82,8 @@ def describe(moment: Moment) -> str:
 
 
 def op_in_module(op: str, module: str) -> str:
-    return " in ".join(filter(None, (op, module)))
+    """A Sequential's child is called "3", which alone would not read as a module."""
+    return " in ".join(filter(None, (op, f"module {module}" if module.isdigit() else module)))
 
 
 def _outcome(budget: Budget) -> str:

@@ -34,7 +34,7 @@ def draw_picture(chart: Chart) -> Drawing:
     """The whole timeline under a title, to stand on its own."""
     plot = draw_plot(chart, range(len(chart.points)), top=62).drawing
     room = WIDTH - 2 * _MARGIN
-    heading = [
+    heading: list[Shape] = [
         box(0, 0, plot.width, plot.height, "paper"),
         Label(_MARGIN, 32, shorten(chart.title, room, 19, bold=True), size=19, bold=True),
         Label(_MARGIN, 53, shorten(chart.subtitle, room, 12), "muted"),
@@ -119,7 +119,7 @@ def _peak(chart: Chart, frame: Frame, placed: Columns) -> Iterator[Shape]:
     if middle is None:
         return
     x, y = frame.x(middle), frame.y(chart.peak_bytes)
-    yield Line([(x, frame.top - 8), (x, y)], "ink")
+    yield Line([(x, frame.top - 8), (x, y)], "muted", 0.6)
     yield _disc(x, y, 5, "paper")
     yield _disc(x, y, 3.5, "ink")
 
