@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fxsize.errors import FxsizeError as FxsizeError
     from fxsize.graph.analyze import analyze as analyze
     from fxsize.job.budget import budget as budget
+    from fxsize.job.generation import generation_budget as generation_budget
     from fxsize.job.measure import measure as measure
     from fxsize.job.parallel.settings import DDP as DDP
     from fxsize.job.parallel.settings import FSDP as FSDP
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from fxsize.results.budget import Measurement as Measurement
     from fxsize.results.checkpoint import CheckpointReport as CheckpointReport
     from fxsize.results.checkpoint import LoadResult as LoadResult
+    from fxsize.results.generation import GenerationBudget as GenerationBudget
 
 __version__ = "0.1.0"
 
@@ -39,6 +41,7 @@ _HOMES = {
     "DDP": "job.parallel.settings",
     "FSDP": "job.parallel.settings",
     "FxsizeError": "errors",
+    "GenerationBudget": "results.generation",
     "Input": "prepare.inputs",
     "LoadResult": "results.checkpoint",
     "Measurement": "results.budget",
@@ -48,6 +51,7 @@ _HOMES = {
     "analyze": "graph.analyze",
     "budget": "job.budget",
     "compare": "comparison.compare",
+    "generation_budget": "job.generation",
     "inspect_checkpoint": "checkpoints.inspection",
     "load_checkpoint": "checkpoints.load",
     "max_batch_size": "planning.search",

@@ -1,0 +1,365 @@
+"""`generation_budget`: the model's own `generate()`, simulated for its first and last tokens.
+
+The last tokens need a full cache. `generate()` builds that too, from a prompt lengthened by the tokens in between; of
+that call only what it leaves behind stays on the record. So nothing here depends on how a cache works inside.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxsize.allocator.settings import parse_settings
+from fxsize.cards.card import Card
+from fxsize.checkpoints.sizes import weights_file_bytes
+from fxsize.errors import ModelError, OptionError, require_positive_int
+from fxsize.internals.modules import watching_calls
+from fxsize.job.budget import assemble
+from fxsize.job.options import make_job, target_of
+from fxsize.job.recording import Recording
+from fxsize.prepare.inputs import Input, split_inputs
+from fxsize.prepare.structures import tensors_in
+from fxsize.prepare.wrappers import innermost
+from fxsize.record.attempts import simulate
+from fxsize.record.ledger import NOT_ALLOCATED
+from fxsize.record.simulation import Simulation
+from fxsize.results.budget import Budget
+from fxsize.results.generation import GenerationBudget, Stage
+
+FIRST_STEPS = 3  # prefill, and two steps of decoding
+LAST_STEPS = 2
+# A longer prompt's prefill, and one step in which a sliding window lets go of that prompt's keys.
+_HIDDEN_STEPS = 2
+MOST_STEPS_IN_FULL = FIRST_STEPS + _HIDDEN_STEPS + LAST_STEPS
+
+# The names under which transformers' releases and models pass their cache.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+# Arguments with an entry for each token, and what a new token has there.
+_PER_TOKEN = {"attention_mask": 1, "token_type_ids": 0, "mm_token_type_ids": 0, "moe_mm_token_type_ids": 0}
+_LENGTHS = ("max_new_tokens", "max_length", "min_new_tokens", "min_length")
+_NOT_FOLLOWED = (
+    *_CACHE_NAMES,
+    *("inputs_embeds", "position_ids", "stopping_criteria", "streamer", "custom_generate", "generation_config"),
+    *("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "stop_strings"),
+)
+_KEPT_FOR_EACH_TOKEN = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
+_USE_STEP = 'Write the loop as a function, and pass it to budget as step=, with mode="inference".'
+
+
+def generation_budget(
+    model: nn.Module,
+    inputs: Any,
+    *,
+    new_tokens: int,
+    kwargs: Mapping[str, Any] | None = None,
+    device: str | Card | torch.device = "cuda",
+    precision: str | None = None,
+    allocator: str | None = None,
+) -> GenerationBudget:
+    """Predict the memory of `model.generate(inputs, max_new_tokens=new_tokens, **kwargs)` on `device`.
+
+    `inputs` is the prompt's token ids, their shape (batch, tokens), or what a tokenizer returns. The model follows
+    transformers' `generate()`, is left as it was, and may be on meta.
+    """
+    target = target_of(device)
+    parse_settings(allocator)
+    if allocator and target.type == "cpu":
+        raise OptionError("allocator holds settings of the CUDA allocator, but the device is the CPU. Leave it out.")
+    require_positive_int("new_tokens", new_tokens)
+    _check_model(model)
+    prompt, keywords = _take_prompt(model, inputs, kwargs)
+    _check_keywords(model, keywords)
+    job = make_job(
+        model,
+        (prompt,),
+        kwargs=keywords,
+        mode="inference",
+        optimizer=None,
+        loss=None,
+        precision=precision,
+        activation_checkpointing=None,
+        micro_batches=1,
+        step=_call_generate,
+        steps=new_tokens,
+    )
+    run, notes = simulate(job.subject, target, lambda simulation: _Generation(simulation, new_tokens).run())
+    budget = assemble(job, target, allocator, run.recording, notes)
+    return GenerationBudget(
+        model_name=budget.model_name,
+        device=budget.device,
+        batch_size=prompt.shape[0],
+        prompt_tokens=prompt.shape[1],
+        new_tokens=new_tokens,
+        peak_bytes=budget.peak_bytes,
+        reserved_bytes=budget.reserved_bytes,
+        total_bytes=budget.total_bytes,
+        fits=budget.fits,
+        kv_cache_bytes=run.last_cache_bytes,
+        prefill=_stage(budget, "prefill", run.first_cache_bytes),
+        decoding=_stage(budget, "decoding", run.last_cache_bytes) if new_tokens > 1 else None,
+        notes=budget.notes,
+        budget=budget,
+    )
+
+
+def _stage(budget: Budget, phase: str, cache_bytes: int) -> Stage:
+    peak = max((point for point in budget.timeline if point.phase == phase), key=lambda point: point.allocated_bytes)
+    return Stage(peak.allocated_bytes, cache_bytes, peak.breakdown)
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    if not callable(getattr(model, "generate", None)) or getattr(model, "generation_config", None) is None:
+        raise OptionError(
+            f"{type(model).__name__} does not have transformers' generate(), so its cache cannot be followed. "
+            f"A transformers model needs its language head, as in AutoModelForCausalLM. For any other: {_USE_STEP}"
+        )
+
+
+def _take_prompt(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+    args, keywords = split_inputs(inputs, kwargs)
+    prompts = [*args, *([keywords.pop("input_ids")] if "input_ids" in keywords else [])]
+    prompt = prompts[0] if len(prompts) == 1 else None
+    if not isinstance(prompt, (torch.Tensor, Input)) or len(prompt.shape) != 2 or 0 in prompt.shape:
+        got = f", not the shape {tuple(prompt.shape)}" if isinstance(prompt, (torch.Tensor, Input)) else ""
+        raise OptionError(
+            f"inputs is the prompt: its token ids, their shape (batch, tokens), or a mapping with input_ids{got}."
+        )
+    if isinstance(prompt.dtype, torch.dtype) and prompt.dtype.is_floating_point:
+        raise OptionError(f"The prompt's token ids must be integers, not {prompt.dtype}.")
+    # generate() looks for padding, which a prompt without values is taken not to have.
+    keywords = {name: _with_values(value, _PER_TOKEN.get(name)) for name, value in keywords.items()}
+    return _with_values(prompt, _ordinary_token(model)), keywords
+
+
+def _with_values(value: Any, fill: int | None) -> Any:
+    has_none = value.fill is None if isinstance(value, Input) else isinstance(value, torch.Tensor) and value.is_meta
+    return Input(value.shape, value.dtype or torch.int64, fill=fill) if has_none and fill is not None else value
+
+
+def _ordinary_token(model: Any) -> int:
+    """An id that stands neither for padding, nor for an end, nor for an image."""
+    settings = [*vars(model.config).items(), *vars(model.generation_config).items()]
+    named = [value for name, value in settings if name.endswith(("token_id", "token_index"))]
+    special = [one for value in named for one in (value if isinstance(value, (list, tuple)) else [value])]
+    return next(token for token in itertools.count(1) if token not in special)
+
+
+def _check_keywords(model: Any, keywords: dict[str, Any]) -> None:
+    def setting(name: str) -> Any:
+        return keywords.get(name, getattr(model.generation_config, name, None))
+
+    for name in _LENGTHS:
+        if name in keywords:
+            raise OptionError(f"new_tokens alone gives the length. Leave {name} out of kwargs.")
+    refused = [name for name in _NOT_FOLLOWED if setting(name) is not None]
+    if setting("return_dict_in_generate"):
+        refused += filter(setting, _KEPT_FOR_EACH_TOKEN)
+    if refused:
+        raise OptionError(
+            f"generation_budget cannot follow generate() with {refused[0]}. Leave it out. Or: {_USE_STEP}"
+        )
+
+
+def _call_generate(model: Any, optimizer: None, input_ids: torch.Tensor, **keywords: Any) -> None:
+    innermost(model).generate(input_ids=input_ids, **keywords)  # type: ignore[operator]
+
+
+class _Enough(Exception):
+    """Leaves `generate()` before its last token."""
+
+
+@dataclass(frozen=True)
+class _Run:
+    recording: Recording
+    first_cache_bytes: int
+    last_cache_bytes: int
+
+
+class _Generation:
+    def __init__(self, simulation: Simulation, new_tokens: int) -> None:
+        self._simulation, self._new_tokens = simulation, new_tokens
+        self._note = simulation.device.note
+        self._model: Any = innermost(simulation.instance.model)
+        self._has_encoder = bool(getattr(self._model.config, "is_encoder_decoder", False))
+        self._cache_bytes: dict[int, int] = {}  # after each token
+        self._last_done = 0
+
+    def run(self) -> _Run:
+        simulation, new_tokens = self._simulation, self._new_tokens
+        (prompt,), keywords = simulation.instance.args, simulation.instance.kwargs
+        speakers = {path: one for path, one in simulation.instance.modules.items() if hasattr(type(one), "generate")}
+        first_steps = new_tokens if new_tokens <= MOST_STEPS_IN_FULL else FIRST_STEPS
+        with watching_calls(speakers, self._watch_call):
+            self._generate(prompt, keywords, range(1, first_steps + 1))
+            if first_steps < new_tokens and self._can_grow():
+                self._generate_last(prompt, keywords)
+        self._state_assumptions(prompt)
+        with simulation.unobserved():
+            return _Run(self._recording(), self._cache_bytes[1], self._cache_bytes[self._last_done])
+
+    def _generate(
+        self,
+        prompt: torch.Tensor,
+        keywords: dict[str, Any],
+        tokens: range,
+        after_token: Callable[[int], None] = lambda token: None,
+    ) -> None:
+        """Generate the tokens of these numbers, as a call that would go on to the last one."""
+
+        def end_step(*args: Any, **kwargs: Any) -> bool:
+            self._last_done = token = self._simulation.position.step
+            after_token(token)
+            if token == tokens[-1]:
+                raise _Enough
+            self._begin_step(token + 1)
+            return False
+
+        fixed = {
+            "max_new_tokens": self._new_tokens - tokens[0] + 1,
+            "max_length": None,
+            "min_length": None,
+            "min_new_tokens": None,
+            "max_time": None,
+            "eos_token_id": None,
+            "forced_eos_token_id": None,
+            "disable_compile": True,
+            "stopping_criteria": [end_step],
+        }
+        self._begin_step(tokens[0])
+        with contextlib.suppress(_Enough), self._simulation.subject.precision.autocast(self._device_type()):
+            _call_generate(self._model, None, prompt, **{**keywords, **fixed})
+        if self._last_done != tokens[-1]:
+            raise ModelError(f"The model's generate() does not make one token in each step. {_USE_STEP}")
+
+    def _device_type(self) -> str:
+        return self._simulation.device.target.type
+
+    def _begin_step(self, token: int) -> None:
+        self._simulation.begin_step()
+        position = self._simulation.position
+        position.step, position.phase = token, "prefill" if token == 1 else "decoding"
+
+    def _can_grow(self) -> bool:
+        """A model without attention keeps a state of one size, and would scan a long prompt token by token."""
+        sizes = set(self._cache_bytes.values())
+        config = self._model.config.get_text_config()
+        return len(sizes) > 1 or sizes == {0} or hasattr(config, "num_attention_heads")
+
+    def _generate_last(self, prompt: torch.Tensor, keywords: dict[str, Any]) -> None:
+        ledger = self._simulation.ledger
+        tokens = range(self._new_tokens - LAST_STEPS - _HIDDEN_STEPS + 1, self._new_tokens + 1)
+        start = len(ledger.events)
+
+        def keep_only_survivors(token: int) -> None:
+            if token == tokens[_HIDDEN_STEPS - 1]:
+                events = set(ledger.events[start:])
+                kept = [event for event in ledger.events[start:] if event is not None and ~event not in events]
+                ledger.events[start:] = kept
+                for index in kept:
+                    if index >= 0:
+                        ledger.allocations[index].step = token
+
+        prompt, keywords = self._lengthened(prompt, keywords, tokens[0] - 1)
+        self._generate(prompt, {**keywords, "prefill_chunk_size": None}, tokens, keep_only_survivors)
+        if self._device_type() == "cuda" and self._cache_bytes[FIRST_STEPS] < self._cache_bytes[self._new_tokens]:
+            self._note(
+                "reserved-at-least",
+                "A growing cache leaves freed blocks that are too small for its next size, so a real run reserves "
+                "more than these steps show, on a large card much more. A full card gives such blocks back; "
+                "expandable_segments:True or a static cache avoids them.",
+            )
+
+    def _lengthened(self, prompt: torch.Tensor, keywords: dict[str, Any], count: int) -> tuple[Any, dict[str, Any]]:
+        """The arguments as if `count` tokens had been generated already."""
+
+        def extend(tensor: torch.Tensor, fill: int) -> torch.Tensor:
+            return nn.functional.pad(tensor, (0, count), value=fill)
+
+        token = _ordinary_token(self._model)
+        if not self._has_encoder:
+            given = {name: fill for name, fill in _PER_TOKEN.items() if keywords.get(name) is not None}
+            return extend(prompt, token), keywords | {name: extend(keywords[name], given[name]) for name in given}
+        start = keywords.get("decoder_input_ids")
+        if start is None:
+            config = self._model.generation_config
+            choices = (keywords.get("decoder_start_token_id"), config.decoder_start_token_id, config.bos_token_id)
+            start = prompt.new_full((len(prompt), 1), next(one for one in (*choices, token) if isinstance(one, int)))
+        longer = {"decoder_input_ids": extend(start, token)}
+        if keywords.get("decoder_attention_mask") is not None:
+            longer["decoder_attention_mask"] = extend(keywords["decoder_attention_mask"], 1)
+        return prompt, keywords | longer
+
+    def _watch_call(
+        self, path: str, module: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        self._label_cache(kwargs)  # beam search reorders it between calls
+        output = call(*args, **kwargs)
+        self._cache_bytes[self._simulation.position.step] = self._label_cache(output)
+        return output
+
+    def _label_cache(self, holder: Any) -> int:
+        ledger = self._simulation.ledger
+        caches = [holder.get(name) for name in _CACHE_NAMES] if isinstance(holder, Mapping) else []
+        with self._simulation.unobserved():
+            indices = {storage.index for storage in ledger.storages_of(tensors_in(caches))} - {NOT_ALLOCATED}
+        for index in indices:
+            ledger.allocations[index].category = "kv_cache"
+        return sum(ledger.allocations[index].nbytes for index in indices)
+
+    def _state_assumptions(self, prompt: torch.Tensor) -> None:
+        new_tokens = self._new_tokens
+        self._note("generation-full-length", "Every sequence is taken to run to its full length, with no early end.")
+        if new_tokens > MOST_STEPS_IN_FULL:
+            last = f" and the last {LAST_STEPS}" if self._last_done == new_tokens else ""
+            why = "Memory grows steadily in between." if last else "The model's state has one size throughout."
+            self._note(
+                "generation-steps-skipped",
+                f"Of {new_tokens:,} steps, only the first {FIRST_STEPS}{last} were recorded. {why}",
+            )
+        if not any(self._cache_bytes.values()):
+            self._note("generation-no-cache", "The model returns no cache, so each step runs over all tokens so far.")
+        if self._device_type() == "cuda" and self._setting("cache_implementation") == "static":
+            self._note("compiled-as-eager", "generate() compiles its steps for a static cache. They are run as eager.")
+        limit = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+        length = max(prompt.shape[1], new_tokens) if self._has_encoder else prompt.shape[1] + new_tokens - 1
+        if isinstance(limit, int) and 0 < limit < length:
+            self._note(
+                "generation-too-long",
+                f"The model sees {length:,} positions, and its configuration allows {limit:,}. A real run may fail.",
+            )
+
+    def _setting(self, name: str) -> Any:
+        return self._simulation.instance.kwargs.get(name, getattr(self._model.generation_config, name, None))
+
+    def _recording(self) -> Recording:
+        simulation = self._simulation
+        subject, ledger, model = simulation.subject, simulation.ledger, simulation.instance.model
+        beams = self._setting("num_beams") or 1
+        search = f"beam search of {beams}" if beams > 1 else "sampling" if self._setting("do_sample") else "greedy"
+        settings = {
+            "inputs": subject.describe_inputs(),
+            "new_tokens": f"{self._new_tokens:,}",
+            "decoding": search,
+            "precision": subject.precision.name or "as the model is",
+        }
+        if self._setting("cache_implementation"):
+            settings["cache"] = str(self._setting("cache_implementation"))
+        forward = {name: value for name, value in subject.kwargs.items() if isinstance(value, (torch.Tensor, Input))}
+        if self._has_encoder:
+            forward.setdefault("decoder_input_ids", Input((subject.args[0].shape[0], 1), torch.int64))
+        return Recording(
+            allocations=ledger.allocations,
+            events=list(ledger.events),
+            settings=settings,
+            total_params=sum(parameter.numel() for parameter in model.parameters()),
+            trainable_params=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
+            weights_file_bytes=weights_file_bytes(model),
+            checkpoint_file_bytes=None,
+            model_inputs=((), {"input_ids": subject.args[0], **forward}),
+        )
