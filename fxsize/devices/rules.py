@@ -40,6 +40,8 @@ class Scratch:
     after: Sequence[Taken] = ()
     # Workspaces that stay from their first use, one for each thread and stream: (name, bytes).
     permanent: Sequence[tuple[str, int]] = ()
+    # A workspace that the kernel does without when the card is full.
+    optional: int = 0
 
 
 class Registry(Generic[Rule]):

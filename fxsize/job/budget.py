@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxsize.allocator.replay import replay
 from fxsize.allocator.settings import parse_settings
 from fxsize.cards.card import Card
 from fxsize.cards.target import Target
@@ -16,6 +15,7 @@ from fxsize.internals.private import TORCH_RELEASE
 from fxsize.job.accounts import categories_of, held_at_peak, replay_without_cache, timeline_of, total_by
 from fxsize.job.options import Job, make_job, target_of
 from fxsize.job.recording import Recording, record_job
+from fxsize.job.smaller_plans import replay_with_fallback
 from fxsize.record.attempts import simulate
 from fxsize.results.analysis import Analysis
 from fxsize.results.base import Deferred, Note
@@ -98,7 +98,10 @@ def assemble(job: Job, target: Target, allocator: str | None, recording: Recordi
         ties="oldest" if TORCH_RELEASE >= (2, 13) else "newest",
     )
     is_cuda = target.type == "cuda"
-    replayed = replay(trace) if is_cuda else replay_without_cache(trace)
+    if is_cuda:
+        trace, replayed, fallback_notes = replay_with_fallback(trace, recording.optional)
+    else:
+        replayed, fallback_notes = replay_without_cache(trace), ()
     held = held_at_peak(trace, replayed)
     peak_event = trace.events[replayed.peak_event] if replayed.peak_event >= 0 else None
     peak = Moment(0, "setup", "", "") if peak_event is None else _moment(trace.allocations[peak_event])
@@ -132,7 +135,7 @@ def assemble(job: Job, target: Target, allocator: str | None, recording: Recordi
         trainable_params=recording.trainable_params,
         weights_file_bytes=recording.weights_file_bytes,
         checkpoint_file_bytes=recording.checkpoint_file_bytes,
-        notes=(*notes, *(target.notes if is_cuda else (_CPU_NOTE,))),
+        notes=(*notes, *fallback_notes, *(target.notes if is_cuda else (_CPU_NOTE,))),
         _timeline=Deferred(functools.partial(timeline_of, trace, replayed)),
         _analysis=Deferred(functools.partial(_analysis_of, job, target, recording)),
         _trace=trace if is_cuda else None,

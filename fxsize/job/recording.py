@@ -29,6 +29,7 @@ class Recording:
     weights_file_bytes: int
     checkpoint_file_bytes: int | None
     model_inputs: tuple[tuple[Any, ...], dict[str, Any]] | None  # of a user's step's first call of the model
+    optional: frozenset[int] = frozenset()  # the allocations that a kernel does without when the card is full
     fuller_rank: int | None = None  # of a parallel job: another rank that may take more
 
 
@@ -57,6 +58,7 @@ def record_job(job: Job, simulation: Simulation, rank: int = 0) -> Recording:
             weights_file_bytes(instance.model),
             checkpoint_file_bytes(instance.model, whole_optimizer) if job.trains else None,
             first_call.arguments,
+            frozenset(ledger.optional),
             member.fuller_rank,
         )
 

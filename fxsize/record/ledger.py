@@ -33,6 +33,7 @@ class Ledger:
         self.live: dict[int, Storage] = {}
         self.allocations: list[Allocation] = []
         self.events: list[int | None] = []
+        self.optional: set[int] = set()  # the allocations that a kernel does without when the card is full
         self.stream = 0
         self._workspaces: set[tuple[str, bool, int]] = set()
 

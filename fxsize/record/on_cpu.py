@@ -5,6 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fxsize.devices.cpu_twins import CPU_TWINS
+from fxsize.devices.rules import Call
 from fxsize.internals.ops import Operator
 from fxsize.prepare.tensors import CPU
 
@@ -15,6 +17,8 @@ def run_on_cpu(op: Operator, args: Any, kwargs: dict[str, Any], seed: int) -> An
         kwargs = {**kwargs, "device": CPU, **({"pin_memory": False} if "pin_memory" in kwargs else {})}
     if op.name.startswith("_scaled_dot_product_") and not op.name.endswith("_backward"):
         return _attention(op.bind(args, kwargs))
+    if op.name in CPU_TWINS:
+        return CPU_TWINS[op.name](Call(**op.bind(args, kwargs)))
     if op.name == "cudnn_batch_norm":
         return torch.native_batch_norm(*args)
     if op.name == "_softmax" and args[2]:  # half_to_float, which the CPU lacks

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fxsize.devices.rules import Device, Scratch, Taken
+from fxsize.devices.rules import Device, Scratch, Taken, outputs
 from fxsize.errors import FxsizeError, ModelError
 from fxsize.internals.isolation import Cancelled, Worker
 from fxsize.internals.modes import DispatchMode, has_own_dispatch
@@ -102,7 +102,7 @@ class Recorder(DispatchMode):
             route = self._unrecorded
         elif (namespace := op.family.partition("::")[0]) in self.taken_over:
             route = self.taken_over[namespace]
-        elif op.is_composite:  # reaches us whole only under inference mode
+        elif op.is_composite and not outputs.find(self._device.target.type, op):  # under inference mode
             route = self._decomposed
         elif op.is_view or op.name in _UNDECLARED_VIEWS:
             route = self._view
@@ -238,6 +238,9 @@ class Recorder(DispatchMode):
         ledger = self._ledger
         for name, size in scratch.permanent:
             ledger.keep_workspace(name, size)
+        if scratch.optional:
+            ledger.optional.add(len(ledger.allocations))
+            self._take([(scratch.optional,)], module, op)
         taken += self._take(scratch.after, module, op)
         for index in reversed(taken):
             ledger.free(index)
