@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from fxsize.results.budget import Measurement as Measurement
     from fxsize.results.checkpoint import CheckpointReport as CheckpointReport
     from fxsize.results.checkpoint import LoadResult as LoadResult
+    from fxsize.results.comparison import Comparison as Comparison
     from fxsize.results.generation import GenerationBudget as GenerationBudget
 
 __version__ = "0.1.0"
@@ -38,6 +39,7 @@ _HOMES = {
     "Budget": "results.budget",
     "Card": "cards.card",
     "CheckpointReport": "results.checkpoint",
+    "Comparison": "results.comparison",
     "DDP": "job.parallel.settings",
     "FSDP": "job.parallel.settings",
     "FxsizeError": "errors",

@@ -1,0 +1,121 @@
+"""`compare`: what other tools say of a model, and why a training step takes something else."""
+
+import collections
+import dataclasses
+import inspect
+from typing import Any
+
+from torch import nn
+
+from fxsize.cards.target import Target
+from fxsize.comparison import missing_batch, peers
+from fxsize.comparison.bridge import build_bridge
+from fxsize.comparison.estimates import hand_recipe_estimate, own_estimate, torchsummary_estimate
+from fxsize.comparison.job_pass import JobPass, record_job_pass
+from fxsize.comparison.torchinfo import torchinfo_estimate
+from fxsize.compat.calls import ForwardPass
+from fxsize.compat.running import assumptions
+from fxsize.compat.tally import Tally, hook_counts, tally
+from fxsize.errors import FxsizeError, ModelError, OptionError, unknown_name
+from fxsize.job.budget import budget
+from fxsize.job.options import Job, make_job, target_of
+from fxsize.prepare.inputs import Input
+from fxsize.prepare.subject import Subject
+from fxsize.results.base import Note
+from fxsize.results.budget import Budget
+from fxsize.results.comparison import Comparison, MissedOp
+
+
+def compare(model: nn.Module, inputs: Any = (), **budget_options: Any) -> Comparison:
+    """torchsummary's figures beside `budget(model, inputs, **budget_options)`, and a bridge from one to the other.
+
+    `inputs` include the batch. torchinfo's total and the hand recipe's come too. No peer needs to be installed.
+    """
+    options = _with_defaults(budget_options)
+    target = target_of(options["device"])
+    taken = inspect.signature(make_job).parameters
+    job = make_job(model, inputs, **{name: value for name, value in options.items() if name in taken})
+    plain_job = dataclasses.replace(job, activation_checkpointing=None, micro_batches=1)
+    try:
+        result = budget(model, inputs, **budget_options)
+    except ModelError as error:
+        if hint := missing_batch.failure_hint(plain_job, target):
+            raise ModelError(f"{error}\n{hint}") from error.__cause__
+        raise
+
+    whole = record_job_pass(plain_job, target)
+    if whole.arguments is None:
+        table, table_notes = tally(whole.forward, None, peers.NOT_CALLED), ()
+        torchinfo, torchinfo_notes = torchinfo_estimate(whole.forward, model, peers.NOT_CALLED), ()
+    else:
+        if job.step is None:  # the peers know nothing of the job's mode and precision
+            subject = Subject(model, inputs, options["kwargs"], mode=None)
+        else:
+            subject = job.subject.with_arguments(*whole.arguments)
+        table, table_notes = _torchsummary(model, subject, target, whole.forward, job.step is None)
+        torchinfo, torchinfo_notes = peers.run_torchinfo(model, subject, target, whole.forward)
+    missed_ops, missed_notes = _missed_ops(result, whole)
+    return Comparison(
+        model_name=result.model_name,
+        fxsize=own_estimate(result),
+        torchsummary=torchsummary_estimate(table),
+        torchinfo=torchinfo,
+        hand_recipe=hand_recipe_estimate(whole.forward),
+        bridge=build_bridge(table, whole, _savings(job, target), result),
+        missed_ops=missed_ops,
+        budget=result,
+        notes=tuple(dict.fromkeys([*result.notes, *table_notes, *assumptions(torchinfo_notes), *missed_notes])),
+    )
+
+
+def _with_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(budget).parameters.values()
+    defaults = {one.name: one.default for one in parameters if one.kind is one.KEYWORD_ONLY}
+    for name in given:
+        if name in ("input_size", "batch_size"):
+            raise OptionError(f"compare has no {name}. Its inputs include the batch: compare(model, (8, 3, 224, 224)).")
+        if name not in defaults:
+            raise unknown_name("option", name, defaults)
+    return defaults | given
+
+
+def _savings(job: Job, target: Target) -> list[tuple[str, JobPass]]:
+    """A pass for each option that changes what the forward pass keeps, on top of those before it."""
+    jobs = {}
+    if job.activation_checkpointing and job.trains:
+        jobs["activation-checkpointing"] = dataclasses.replace(job, micro_batches=1)
+    if job.micro_batches > 1:
+        jobs["micro-batches"] = job
+    return [(code, record_job_pass(one, target)) for code, one in jobs.items()]
+
+
+def _torchsummary(
+    model: nn.Module, subject: Subject, target: Target, own: ForwardPass, inputs_are_callers: bool
+) -> tuple[Tally, tuple[Note, ...]]:
+    inputs = peers.positional_inputs(subject)
+    if not inputs:
+        return tally(own, None, "the model's first argument is not a tensor, so input_size cannot describe it"), ()
+    shapes = [tuple(value.shape) for value in inputs]
+    trial = peers.try_sizes(model, [shape[1:] for shape in shapes], target)
+    table, notes = peers.torchsummary_tally(trial, shapes[0][0], own)
+    # Most layers accept one sample without a batch, so such a job runs, and its figures are for a batch of one.
+    if isinstance(trial, ModelError) and not isinstance(peers.try_sizes(model, shapes, target), ModelError):
+        message = f"The inputs' first dimension does not act as a batch. {missing_batch.advice(shapes)}"
+        if inputs_are_callers and all(isinstance(value, Input) and value.batch_dim == 0 for value in inputs):
+            raise OptionError(f"{message} If the shape is right, give it as Input(shape, batch_dim=None).")
+        return table, (Note("batch-not-first", message),)
+    return table, tuple(assumptions(notes))
+
+
+def _missed_ops(result: Budget, whole: JobPass) -> tuple[tuple[MissedOp, ...], tuple[Note, ...]]:
+    try:
+        ops = result.analysis.ops
+    except FxsizeError as error:
+        return (), (Note("missed-ops-unavailable", f"The ops that hooks miss are not listed. {error}"),)
+    hooks = hook_counts(whole.forward.model)
+    has_row = {call.path for call in whole.forward.calls if hooks[id(call.module)]}
+    sizes = collections.defaultdict(list)
+    for op in ops:
+        if op.call != "module" or op.module not in has_row:
+            sizes[op.target].append(op.allocated_bytes)
+    return tuple(MissedOp(target, len(each), sum(each)) for target, each in sizes.items()), ()

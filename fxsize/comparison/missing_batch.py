@@ -1,0 +1,47 @@
+"""Recognising shapes that were written for torchsummary, and so lack their batch."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from fxsize.cards.target import Target
+from fxsize.comparison.job_pass import record_job_pass
+from fxsize.compat.running import spell_shapes
+from fxsize.compat.tally import TRIAL_BATCH
+from fxsize.errors import ModelError
+from fxsize.job.options import Job
+from fxsize.prepare.inputs import Input
+from fxsize.prepare.structures import Copier
+
+
+def advice(shapes: Sequence[Sequence[int]]) -> str:
+    batched = spell_shapes([(8, *shape) for shape in shapes])
+    return (
+        "The likely cause is a shape without its batch. Unlike torchsummary's input_size, the inputs of compare "
+        f"include it: {batched} for a batch of 8."
+    )
+
+
+def failure_hint(job: Job, target: Target) -> str | None:
+    """For a job that has failed: advice, if its forward pass is what fails, and a batch dimension cures that."""
+    subject = job.subject
+    shapes = [leaf.shape for _, leaf in subject.named_inputs()]
+    if not shapes or _runs(job, target):
+        return None
+
+    def with_batch(leaf: torch.Tensor | Input) -> Input:
+        return Input((TRIAL_BATCH, *leaf.shape), leaf.dtype)
+
+    batched = subject.with_arguments(*Copier(with_batch, (torch.Tensor, Input))((subject.args, subject.kwargs)))
+    if _runs(dataclasses.replace(job, subject=batched), target):
+        return advice(shapes)
+    return "Check that each shape includes the batch, which torchsummary's input_size leaves out."
+
+
+def _runs(job: Job, target: Target) -> bool:
+    try:
+        record_job_pass(job, target)
+    except ModelError:
+        return False
+    return True
