@@ -50,6 +50,8 @@ def cuda_answers(device: Device, empty_cache: Callable[[], None]) -> dict[str, R
         minor=minor,
         total_memory=target.memory_bytes or sys.maxsize,
         multi_processor_count=target.multiprocessors,
+        memory_clock_rate=0,  # unknown, which transformers takes as a reason for its general expert kernel
+        memory_bus_width=0,
     )
 
     def is_available(original: Callable[[], bool]) -> bool:
