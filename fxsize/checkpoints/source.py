@@ -96,20 +96,26 @@ class Storage:
 
     def read(self, offset: int, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
         """A new flat CPU tensor that owns its memory."""
-        data = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-        if nbytes == 0:
-            return torch.empty(0, dtype=dtype, device="cpu")
-        memory = memoryview((ctypes.c_char * nbytes).from_address(data.data_ptr())).cast("B")
+        data = torch.empty(nbytes // dtype.itemsize, dtype=dtype, device="cpu")
+        self.read_into(data, offset)
+        if nbytes and self.source.byteorder != sys.byteorder:
+            data.untyped_storage().byteswap(dtype)
+        return data
+
+    def read_into(self, tensor: torch.Tensor, offset: int) -> None:
+        """Fill a contiguous CPU tensor with the bytes as they are in the file."""
+        if tensor.nbytes == 0:
+            return
+        if not (tensor.is_cpu and tensor.is_contiguous() and tensor.untyped_storage().data_ptr()):
+            raise Unreadable("cannot be read into a tensor that has no memory. Load it outside any fake tensor mode.")
+        memory = memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
         with self.source.opened() as file:
             if self.compressed:
                 self._inflate(file, offset, memory)
             else:
                 file.seek(self._locate(file) + offset)
-                if file.readinto(memory) != nbytes:
+                if file.readinto(memory) != len(memory):
                     raise truncated("it ends inside a tensor")
-        if self.source.byteorder != sys.byteorder:
-            data.untyped_storage().byteswap(dtype)
-        return data.view(dtype)
 
     def _locate(self, file: BufferedReader) -> int:
         if self.start is None:

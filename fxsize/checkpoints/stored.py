@@ -1,6 +1,7 @@
 """What a file holds before any data is read: descriptions of tensors, and placeholders for objects."""
 
 import math
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -68,8 +69,11 @@ class DenseTensor(StoredTensor):
         return tensor.neg() if self.negated else tensor
 
     def copy_to(self, target: torch.Tensor) -> None:
-        """A slab at a time, so that even a model that is one huge embedding is never in memory twice."""
+        """Straight into `target`, or a slab at a time: not even one huge embedding is in memory twice."""
         nbytes = self.span * self.dtype.itemsize
+        if self._is_laid_out_as(target):
+            self.storage.read_into(target, self.offset * self.dtype.itemsize)
+            return torch.autograd.graph.increment_version(target)
         if nbytes <= _CHUNK_BYTES or self.storage.compressed:
             return super().copy_to(target)
         dim = max(range(len(self.shape)), key=lambda dim: self.stride[dim] * (self.shape[dim] > 1))
@@ -79,6 +83,16 @@ class DenseTensor(StoredTensor):
             shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
             slab = replace(self, shape=shape, offset=self.offset + first * self.stride[dim])
             target.narrow(dim, first, length).copy_(slab.read())
+
+    def _is_laid_out_as(self, target: torch.Tensor) -> bool:
+        if type(target) not in (torch.Tensor, torch.nn.Parameter) or not (target.is_cpu and target.is_contiguous()):
+            return False
+        converted = self.negated or self.conjugated or target.is_neg() or target.is_conj() or self.storage.compressed
+        if converted or self.storage.source.byteorder != sys.byteorder:
+            return False
+        # FSDP and offloading libraries empty a parameter's storage and keep its shape.
+        backed = target.untyped_storage().nbytes() >= target.storage_offset() * target.itemsize + target.nbytes
+        return backed and (self.dtype, self.shape, self.stride) == (target.dtype, target.shape, target.stride())
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

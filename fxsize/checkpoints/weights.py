@@ -99,7 +99,7 @@ def fill(match: Match, target: Target, undo: contextlib.ExitStack) -> None:
             for name in match.mismatched:
                 parts[path].pop(name[len(path) + bool(path) :], None)
         try:
-            with guarded(module):
+            with guarded(module), _writing_to(tensors):
                 load_part(module, materialize(parts[path]))
         except (Unreadable, OSError):
             raise
@@ -113,12 +113,17 @@ def fill(match: Match, target: Target, undo: contextlib.ExitStack) -> None:
         for name in match.loaded:
             if target.loader_of(name) is None:
                 tensor = target.state[name]
-                with torch.inference_mode() if tensor.is_inference() else contextlib.nullcontext():
+                with _writing_to([tensor]):
                     match.offered[name].copy_to(tensor)
+
+
+def _writing_to(tensors: list[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
+    return torch.inference_mode() if any(tensor.is_inference() for tensor in tensors) else contextlib.nullcontext()
 
 
 def _put_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
     if tensor.shape == values.shape:
-        tensor.detach().copy_(values)
+        with _writing_to([tensor]):
+            tensor.detach().copy_(values)
     else:
         tensor.data = values

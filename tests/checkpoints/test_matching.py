@@ -275,3 +275,18 @@ def test_a_refused_load_does_not_reach_a_modules_extra_state(saved):
     with pytest.raises(FxsizeError, match="Mismatched"):
         load_checkpoint(model, saved(Counting(3, 2).state_dict()))
     assert model.log == {"nested": []}
+
+
+def test_autograd_notices_weights_that_were_read_in_place(saved):
+    model = nn.Linear(2, 2)
+    loss = model(torch.ones(1, 2, requires_grad=True)).sum()
+    load_checkpoint(model, saved(nn.Linear(2, 2).state_dict()))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_model_made_in_inference_mode(saved):
+    with torch.inference_mode():
+        source, fresh = net(), net()
+    load_checkpoint(fresh, saved(source.state_dict()))
+    assert same(fresh, source)
