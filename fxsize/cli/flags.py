@@ -14,6 +14,7 @@ MODEL is one of:
   hf:path/to/config.json     model.py:NAME            package.module:NAME
 where NAME is a class, a function that makes a model, or an instance. No weights
 are allocated or downloaded."""
+BUDGET_FORMATS = ".html, .svg, .png, .csv, .mmd, .json or a .pickle for PyTorch's memory viewer"
 
 
 def add_command(
@@ -117,7 +118,7 @@ def add_job_flags(parser: argparse.ArgumentParser, *, parallel: bool = True, **p
     if parallel:
         add = parser.add_argument_group("several GPUs").add_argument
         add("--parallel", help="ddp, zero1 or fsdp; the figures are those of the fullest rank")
-        _add_assignments(add, "--parallel-arg", "a setting of that kind of parallelism")
+        _add_assignments(add, "--parallel-arg", "a field of fxsize.DDP, ZeRO1 or FSDP, as in wrap=Block")
         add("--world-size", metavar="N", type=values.positive, default=1, help="the number of GPUs")
 
 

@@ -1,6 +1,7 @@
 """The options of `budget` that the flags describe."""
 
 import argparse
+import dataclasses
 import functools
 import inspect
 from typing import Any
@@ -10,6 +11,8 @@ from fxsize.cli.models.source import users_code
 from fxsize.cli.workload import Workload
 from fxsize.errors import OptionError, unknown_name
 from fxsize.job.optimizers import OPTIMIZERS
+from fxsize.job.parallel.plan import STRATEGIES
+from fxsize.prepare.inputs import parse_dtype
 
 
 def job_options(options: argparse.Namespace, workload: Workload) -> dict[str, Any]:
@@ -59,9 +62,30 @@ def _loss(name: str | None, workload: Workload) -> Any:
         return workload.run_users_code(found)
 
 
-def parallel_options(options: argparse.Namespace) -> dict[str, Any]:
-    return {"parallel": options.parallel, "world_size": options.world_size}
+def _parallel(options: argparse.Namespace) -> Any:
+    name, settings = options.parallel, dict(options.parallel_arg)
+    if not settings:
+        return name
+    if name is None:
+        raise OptionError("--parallel-arg needs --parallel ddp, zero1 or fsdp.")
+    if name.lower() not in STRATEGIES:
+        raise unknown_name("parallel", name, STRATEGIES)
+    default = STRATEGIES[name.lower()]
+    known = [field.name for field in dataclasses.fields(default)]
+    for key, value in settings.items():
+        if key not in known:
+            raise unknown_name(f"setting of {name}:", key, known)
+        if key.endswith("_dtype") and value is not None:
+            settings[key] = parse_dtype(value)
+        elif key == "wrap" and isinstance(value, str):
+            settings[key] = value.split(",")
+    return dataclasses.replace(default, **settings)
 
 
 def budget_options(options: argparse.Namespace, workload: Workload) -> dict[str, Any]:
-    return {**job_options(options, workload), **parallel_options(options), "allocator": options.allocator}
+    return {
+        **job_options(options, workload),
+        "allocator": options.allocator,
+        "parallel": _parallel(options),
+        "world_size": options.world_size,
+    }

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from fxsize import __version__
-from fxsize.cli.commands import budget, cards, checkpoint, measure, ops, report
+from fxsize.cli.commands import budget, cards, checkpoint, generate, measure, ops, report
 from fxsize.cli.output import FAILED, INTERRUPTED, PIPE_CLOSED, stdout_to_stderr, write
 from fxsize.errors import FxsizeError
 
-_COMMANDS = (ops, budget, measure, cards, checkpoint, report)
+_COMMANDS = (ops, budget, measure, generate, cards, checkpoint, report)
 
 _EPILOG = """\
 examples:

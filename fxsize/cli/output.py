@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -15,6 +16,9 @@ FAILED = 1
 CHECK_FAILED = 3  # argparse takes 2
 INTERRUPTED = 130
 PIPE_CLOSED = 141
+
+# Results that have the formats of the budget inside them.
+_EXPORTED_AS = {"generation": "budget"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ def check_destinations(options: argparse.Namespace, kind: str) -> None:
     from fxsize.render.export import check_suffix
 
     for path in options.out:
-        check_suffix(kind, path)
+        check_suffix(_EXPORTED_AS.get(kind, kind), path)
         folder = os.path.dirname(path) or "."
         if not os.path.isdir(folder):
             raise OptionError(f"Cannot write {path}: there is no folder {folder}.")
@@ -46,7 +50,9 @@ def deliver(
     from fxsize.results.schema import to_json
 
     for path in options.out:
-        export(result, path, depth=getattr(options, "depth", None))
+        save = getattr(result, "export", functools.partial(export, result))
+        depth = getattr(options, "depth", None)
+        save(path, **({} if depth is None else {"depth": depth}))
         write(sys.stderr, f"Wrote {path}")
     status = CHECK_FAILED if getattr(options, "check", False) and not passed else 0
     if options.json:

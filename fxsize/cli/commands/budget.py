@@ -23,8 +23,8 @@ def register(commands: Any) -> None:
     flags.add_input_flags(parser)
     flags.add_device_flags(parser)
     flags.add_job_flags(parser)
-    formats = ".html, .svg, .png, .csv, .mmd, .json or a .pickle for PyTorch's memory viewer"
-    flags.add_depth_flag(flags.add_output_flags(parser, formats, check="if the job does not fit"), "the report's graph")
+    add = flags.add_output_flags(parser, flags.BUDGET_FORMATS, check="if the job does not fit")
+    flags.add_depth_flag(add, "the report's graph")
 
 
 def run(options: argparse.Namespace) -> Answer:

@@ -1,12 +1,14 @@
 """Making up the inputs and labels of a transformers model, from its signature and its configuration."""
 
 import dataclasses
+import functools
 import inspect
 from typing import Any
 
 import torch
 
-from fxsize.cli.models.hf_media import audio_inputs, image_inputs, prompt_images, setting
+from fxsize.cli.models.hf_media import audio_inputs, image_inputs, setting
+from fxsize.cli.models.hf_prompts import ImageLayout, image_layouts, trial
 from fxsize.cli.models.recipe import Arguments, Sizes
 from fxsize.errors import OptionError
 from fxsize.prepare.inputs import Input
@@ -27,6 +29,16 @@ def longest_seq(config: Any) -> int | None:
     return positions if isinstance(positions, int) and positions > 0 else None
 
 
+def context_notes(seq: int, longest: int | None) -> list[Note]:
+    if longest is None or seq <= longest:
+        return []
+    message = (
+        f"{seq:,} tokens are more than the {longest:,} positions of the configuration. "
+        "A model with learned positions cannot run this for real."
+    )
+    return [Note("beyond-context", message)]
+
+
 def ordinary_token(config: Any) -> int:
     """An id that stands for no padding, mask, image or other special token."""
     special = set()
@@ -43,11 +55,21 @@ def make_hf_arguments(model: Any, task: str, sizes: Sizes, train: bool) -> Argum
     return _Maker(model, task, sizes, train).make()
 
 
+@functools.lru_cache(maxsize=1)  # a search asks again at every size
+def _working_layout(model: Any, task: str, count: int, resolution: tuple[int, int] | None) -> ImageLayout | None:
+    for layout in image_layouts(model, count, resolution):
+        short = Sizes(seq=layout.placeholders + count + 1)
+        arguments = _Maker(model, task, short, False, layout).make()
+        if trial(model, dict(arguments.kwargs), lambda copy, kwargs: copy(**kwargs) is not None):
+            return layout
+    return None
+
+
 class _Maker:
-    def __init__(self, model: Any, task: str, sizes: Sizes, train: bool) -> None:
+    def __init__(self, model: Any, task: str, sizes: Sizes, train: bool, layout: ImageLayout | None = None) -> None:
         self._model, self._config, self._task, self._asked, self._train = model, model.config, task, sizes, train
         self._accepted = inspect.signature(model.forward).parameters
-        self._batch = sizes.batch or 1
+        self._batch, self._layout = sizes.batch or 1, layout
         self._token = ordinary_token(model.config)
         self._used: dict[str, Any] = {"batch": self._batch}
         self._kwargs: dict[str, Any] = {}
@@ -76,7 +98,8 @@ class _Maker:
         main = self._model.main_input_name
         main = main if isinstance(main, str) else main[0]
         takes_prompt = self._task in ("image-text-to-text", "causal-lm") and not self._has_decoder()
-        if takes_prompt and "input_ids" in self._accepted:
+        text = self._accepted.get("input_ids")
+        if text and (takes_prompt or text.default is text.empty):
             return "input_ids"
         if main in self._accepted:
             return main
@@ -84,7 +107,10 @@ class _Maker:
         return next((name for name in known if name in self._accepted), main)
 
     def _has_decoder(self) -> bool:
-        return "decoder_input_ids" in self._accepted and self._task not in _ONE_LABEL_EACH + ("question-answering",)
+        """Whether the model reads a target sequence. Classifiers feed their decoder the input."""
+        if "decoder_input_ids" not in self._accepted or self._task in (*_ONE_LABEL_EACH, "question-answering"):
+            return False
+        return not getattr(self._config, "use_decoder_only_language_model", False)
 
     def _shifts_labels(self) -> bool:
         """Whether the model makes the decoder's input from its labels, for which it needs these two ids."""
@@ -105,8 +131,7 @@ class _Maker:
         return min(usual, longest_seq(self._config) or usual)
 
     def _add_text(self) -> None:
-        takes_images = "pixel_values" in self._accepted and "return_loss" not in self._accepted
-        images = prompt_images(self._model, self._batch, self._asked, self._notes.append) if takes_images else None
+        images = self._layout or self._find_layout()
         placeholders = images.placeholders if images else 0
         seq = self._used["seq"] = self._asked.seq or placeholders + self._usual_length(_USUAL_SEQ)
         if seq <= placeholders:
@@ -114,7 +139,7 @@ class _Maker:
                 f"The images take {placeholders} of each sequence's tokens, so --seq must be more than that. "
                 "--images 0 leaves them out."
             )
-        self._check_length(seq)
+        self._notes += context_notes(seq, longest_seq(self._config))
         shape = (_CHOICES, seq) if self._task == "multiple-choice" else (seq,)
         self._kwargs["input_ids"] = self._tokens(*shape)
         if "attention_mask" in self._accepted:
@@ -127,9 +152,7 @@ class _Maker:
                 )
             )
         if images:
-            self._add(images.kwargs, images.sizes)
-        if images and placeholders:
-            self._place_images(seq, placeholders, images.token, images.count)
+            self._add_images(images, seq)
         elif self._task == "sequence-classification" and self._config.is_encoder_decoder:
             row = torch.full((seq,), self._token)
             row[-1] = self._config.eos_token_id  # these models classify from the last such token
@@ -138,27 +161,39 @@ class _Maker:
         if self._task == "sequence-classification" and getattr(text, "pad_token_id", 0) is None:
             text.pad_token_id = self._config.pad_token_id = 0  # a decoder refuses to classify a batch without one
 
-    def _place_images(self, seq: int, placeholders: int, token: int, count: int) -> None:
-        row = torch.full((seq,), self._token)
-        each, gap = placeholders // count, int(seq >= placeholders + count)  # text keeps images apart
-        for image in range(count):
-            start = gap + image * (each + gap)
-            row[start : start + each] = token
-        self._kwargs["input_ids"] = ids = row.repeat(self._batch, 1)
+    def _find_layout(self) -> ImageLayout | None:
+        if "pixel_values" not in self._accepted or "return_loss" in self._accepted:
+            return None
+        asked = self._asked
+        count = 1 if asked.images is None else asked.images
+        if count and (layout := _working_layout(self._model, self._task, count, asked.resolution)):
+            return layout
+        if count and (asked.images or asked.resolution):
+            raise OptionError(
+                f"fxsize cannot make up such images for {type(self._model).__name__}. "
+                "Leave out --images and --resolution, or give a processor's output with --inputs-from."
+            )
+        self._used["images"] = 0
+        message = "The inputs are text alone: the vision tower holds its weights but does not run."
+        if count:
+            message += " fxsize cannot make up images for this model; --inputs-from takes a processor's output."
+        self._notes.append(Note("text-only", message))
+        return None
+
+    def _add_images(self, images: ImageLayout, seq: int) -> None:
+        self._add(images.for_batch(self._batch), Sizes(resolution=images.resolution, images=images.count))
+        if not images.placeholders:
+            return
+        self._kwargs["input_ids"] = ids = images.token_ids(seq, self._token).repeat(self._batch, 1)
         for name in ("mm_token_type_ids", "token_type_ids"):
             if name in self._accepted:
-                self._kwargs[name] = (ids == token).long()
-
-    def _check_length(self, seq: int) -> None:
-        longest = longest_seq(self._config)
-        if longest and seq > longest:
-            self._notes.append(
-                Note(
-                    "beyond-context",
-                    f"{seq:,} tokens are more than the {longest:,} positions of the configuration. "
-                    "A model with learned positions cannot run this for real.",
-                )
-            )
+                self._kwargs[name] = (ids == images.token).long()
+        height, width = images.resolution
+        message = (
+            f"{images.placeholders:,} tokens of a sequence stand for its images: {images.count} of {height}×{width}. "
+            "A processor that cuts an image into tiles makes several of each."
+        )
+        self._notes.append(Note("image-tokens", message))
 
     def _target_seq(self) -> int:
         if "seq" in self._used:
@@ -166,7 +201,7 @@ class _Maker:
         else:  # from speech or an image, the target is the only sequence
             length = self._asked.target_seq or self._asked.seq or self._usual_length(_USUAL_TRANSCRIPT)
             self._used["seq"] = length
-            self._check_length(length)
+            self._notes += context_notes(length, longest_seq(self._config))
         self._used["target_seq"] = length
         return length
 

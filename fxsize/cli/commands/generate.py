@@ -1,0 +1,58 @@
+"""`fxsize generate`."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+import fxsize
+from fxsize.cli import flags, values
+from fxsize.cli.device import device_of, require_size
+from fxsize.cli.output import Answer, check_destinations, deliver
+
+_MORE = "--seq is the length of the prompt, and --kwarg goes to the model's generate()."
+_EXAMPLES = """
+    fxsize generate hf:openai-community/gpt2 --batch 8 --seq 512 --new-tokens 256 -d t4
+    fxsize generate hf:llama/config.json --seq 8192 --new-tokens 1024 -d l4 --check
+    fxsize generate hf:google-t5/t5-small --new-tokens 64 --kwarg num_beams=4
+"""
+
+
+def register(commands: Any) -> None:
+    summary = "the memory of generating text with a key/value cache"
+    parser = flags.add_command(commands, "generate", summary, run, _EXAMPLES, _MORE)
+    flags.add_model_flags(parser)
+    flags.add_input_flags(parser)
+    flags.add_device_flags(parser)
+    add = parser.add_argument_group("the job").add_argument
+    add("--new-tokens", metavar="N", type=values.positive, required=True, help="how many tokens to generate (required)")
+    flags.add_precision_flag(add)
+    flags.add_output_flags(parser, flags.BUDGET_FORMATS, check="if the job does not fit")
+
+
+def run(options: argparse.Namespace) -> Answer:
+    check_destinations(options, "generation")
+    device = device_of(options, options.device)
+    if options.check:
+        require_size(device, "--check")
+    from fxsize.cli.models.hf_inputs import context_notes
+    from fxsize.cli.workload import Workload
+
+    workload = Workload(options, sees_cuda=device != "cpu")
+    arguments = workload.arguments()
+    keywords = dict(arguments.kwargs)
+    decodes_apart = arguments.sizes.target_seq is not None
+    if decodes_apart:
+        del keywords["decoder_input_ids"]  # generate() starts the decoder itself
+    generation = fxsize.generation_budget(
+        workload.model,
+        arguments.args,
+        kwargs=keywords,
+        new_tokens=options.new_tokens,
+        device=device,
+        precision=options.precision,
+        allocator=options.allocator,
+    )
+    length = options.new_tokens + (0 if decodes_apart else generation.prompt_tokens)
+    notes = {note.code: note for note in (*arguments.notes, *context_notes(length, workload.recipe.longest_seq))}
+    generation = workload.annotated(generation, dataclasses.replace(arguments, notes=tuple(notes.values())))
+    return deliver(generation, options, passed=bool(generation.fits))
