@@ -62,10 +62,10 @@ def _json(result: Result, depth: int | None) -> str:
     return to_json(result)
 
 
-def _graphml(analysis: Analysis, depth: int | None) -> bytes:
-    from fxsize.render.graphs.graphml import graphml_bytes
+def _graphml(analysis: Analysis, depth: int | None) -> str:
+    from fxsize.render.graphs.graphml import graphml_text
 
-    return graphml_bytes(analysis, depth)
+    return graphml_text(analysis, depth)
 
 
 def _timeline_svg(budget: Budget, depth: int | None) -> str:

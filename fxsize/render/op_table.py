@@ -10,7 +10,7 @@ from fxsize.render.outline import Outline, Span, Totals, check_depth, fold_in_wo
 from fxsize.render.show import terminal_width
 from fxsize.render.tables import latex_table, markdown_table, natural_width, text_table
 from fxsize.render.views.common import format_dtypes, format_flops, format_shape, format_shapes, share
-from fxsize.results.analysis import Analysis
+from fxsize.results.analysis import Analysis, TensorInfo
 from fxsize.units import format_bytes
 
 
@@ -18,8 +18,16 @@ from fxsize.units import format_bytes
 class _Row:
     name: str
     target: str
+    is_op: bool
     totals: Totals
     model_params: int
+
+
+def _shapes(row: _Row, tensors: Sequence[TensorInfo]) -> str:
+    """A decoder gives out its hidden state and a whole KV cache. Listing them would crowd out the other columns."""
+    if row.is_op or len({tensor.shape for tensor in tensors}) < 2:
+        return format_shapes(tensors)
+    return f"{format_shape(max(tensors, key=lambda tensor: tensor.bytes).shape)} +{len(tensors) - 1}"
 
 
 def _trainable(totals: Totals) -> str:
@@ -32,8 +40,8 @@ def _trainable(totals: Totals) -> str:
 _COLUMNS: dict[str, tuple[str, str, Callable[[_Row], str]]] = {
     "name": ("Name", "l", lambda row: row.name),
     "target": ("Op", "l", lambda row: row.target),
-    "input_shape": ("Input shape", "l", lambda row: format_shapes(row.totals.inputs)),
-    "shape": ("Output shape", "l", lambda row: format_shapes(row.totals.outputs)),
+    "input_shape": ("Input shape", "l", lambda row: _shapes(row, row.totals.inputs)),
+    "shape": ("Output shape", "l", lambda row: _shapes(row, row.totals.outputs)),
     "dtype": ("Dtype", "l", lambda row: format_dtypes(row.totals.outputs)),
     "kernel_size": ("Kernel", "l", lambda row: format_shape(row.totals.kernel_size) if row.totals.kernel_size else ""),
     "output_bytes": ("Output", "r", lambda row: format_bytes(row.totals.output_bytes)),
@@ -99,7 +107,7 @@ def op_table(
     root = next(outline.folds_within(most_rows)) if is_tree and most_rows and depth is None else outline.fold(depth)
 
     def row(name: str, span: Span) -> _Row:
-        return _Row(name, span.target, outline.totals(span), analysis.total_params)
+        return _Row(name, span.target, span.kind == "op", outline.totals(span), analysis.total_params)
 
     left_out = 0
     key = sort or "output_bytes"

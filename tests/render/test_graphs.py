@@ -83,6 +83,8 @@ def test_graphml_keeps_names_and_every_op(exported):
     modules = networkx.get_node_attributes(networkx.read_graphml(exported(records.awkward_net(), ".graphml")), "module")
     expected = [name if name.isprintable() or "\n" in name else printable(name) for name in records.AWKWARD_NAMES]
     assert list(modules.values()) == [f"{name}.{name}" for name in expected]
+    folded = networkx.read_graphml(exported(records.awkward_net(), ".graphml", depth=1))
+    assert list(folded) == ["x", *expected, "output"]
     assert len(networkx.read_graphml(exported(records.chain(600), ".graphml"))) == 602
 
 

@@ -63,6 +63,10 @@ def test_a_module_that_is_called_again_later_gets_another_row():
     assert rows(graph.analysis("b"), depth=1, columns=[]) == [["shared"], ["relu"], ["shared"]]
 
 
+def test_a_module_shows_the_largest_of_its_shapes():
+    assert rows(records.transformer(1), depth=3, columns=["input_shape"])[3] == ["    0", "1x16x64 +1"]
+
+
 def test_several_outputs_are_summarised():
     graph = records.Graph(x=tensor(9))
     graph.op("split", "", "split", ["x"], tensor(2), tensor(2), tensor(3), tensor(1), tensor())

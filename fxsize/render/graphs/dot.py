@@ -11,7 +11,7 @@ _BY_KIND = {
     "input": ['style="filled,rounded"'],
     "output": ['style="filled,rounded"'],
     "op": [],
-    "folded": ["shape=box3d"],
+    "folded": ["shape=box3d", 'margin="0.2,0.1"'],
     "stub": ['style="filled,rounded,dashed"', "fontsize=9", f'fontcolor="{LINE}"'],
 }
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})  # Graphviz reads entities in plain labels too
