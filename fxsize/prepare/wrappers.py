@@ -51,7 +51,7 @@ class Unwrapped(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if "_modules" not in vars(self):
+            if not vars(self).get("_modules"):
                 raise
             return getattr(next(self.children()), name)
 
