@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from fxsize.cards.target import Target, resolve_target
-from fxsize.errors import ModelError, OptionError, unknown_name
+from fxsize.errors import FxsizeError, ModelError, OptionError, unknown_name
 from fxsize.graph import notes, runs
-from fxsize.graph.builder import MOST_OPS, make_graph_module, too_large
+from fxsize.graph.builder import make_graph_module
 from fxsize.graph.checking import trace_symbolically
 from fxsize.graph.concrete import ConcreteTracer, Obstacle, Traced
 from fxsize.graph.liveness import with_liveness
@@ -24,6 +24,7 @@ from fxsize.results.analysis import Analysis
 from fxsize.results.base import Note
 
 TRACERS = ("auto", "symbolic", "concrete")
+MOST_MODULES = 150_000  # a trillion-parameter mixture of experts has about 115,000
 
 
 def analyze(
@@ -46,8 +47,10 @@ def analyze(
     if mode is None:
         raise unknown_name("mode", mode, ("train", "inference"))
     device = _device_to_run_on(run_on)
-    if isinstance(model, nn.Module) and next(itertools.islice(model.modules(), 2 * MOST_OPS, None), None) is not None:
-        raise too_large()
+    if isinstance(model, nn.Module) and any(True for _ in itertools.islice(model.modules(), MOST_MODULES, None)):
+        raise FxsizeError(
+            f"The model has more than {MOST_MODULES:,} modules, which is more than analyze follows. Analyse one block."
+        )
     subject = Subject(model, inputs, kwargs, mode=mode, precision=precision)
     if device != META:
         return _on_real_tensors(subject, device, tracer)

@@ -31,13 +31,6 @@ _TAKEN_BY_FX = frozenset({*dir(fx.GraphModule), "meta", "shape_env", "_graph", "
 _TAKEN_BY_MODULES = frozenset(dir(nn.Module()))
 
 
-def too_large() -> FxsizeError:
-    return FxsizeError(
-        f"The forward pass has more than {MOST_OPS:,} ops, which is more than analyze follows. If a loop unrolls over "
-        "the input, use a shorter input; otherwise analyse one block of the model."
-    )
-
-
 class GraphBuilder:
     """`node_of` gives the node behind a tensor or proxy, or None for a tensor that the graph has not made."""
 
@@ -92,7 +85,10 @@ class GraphBuilder:
     ) -> fx.Node:
         self._calls += 1
         if self._calls > MOST_OPS:
-            raise too_large()
+            raise FxsizeError(
+                f"The forward pass has more than {MOST_OPS:,} ops, which is more than analyze follows. If a loop "
+                "unrolls over the input, use a shorter input; otherwise analyse one block of the model."
+            )
         if kind == "call_method" and target in ("cpu", "cuda"):
             target, args, kwargs = "to", args[:1], {"device": torch.device(target)}
         elif kind == "call_method" and target == "to" and len(args) > 1 and type(args[1]) in (str, int):
@@ -127,6 +123,10 @@ class GraphBuilder:
             return slice(self.arg(value.start), self.arg(value.stop), self.arg(value.step))
         if kind is torch.device:
             return self._device_of_run(value)
+        if isinstance(value, tuple) and hasattr(kind, "_make"):
+            return self.graph.create_node(
+                "call_function", runtime.named_tuple, (self.attribute(kind), *self.arg([*value]))
+            )
         return self._structure(value)
 
     def _device_of_run(self, device: torch.device) -> Any:

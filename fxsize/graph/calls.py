@@ -15,10 +15,21 @@ from fxsize.internals.tracing import hooks_of
 Call = tuple[str, Any, tuple[Any, ...]]  # a node's kind, target and positional arguments
 
 PROPERTY = type(torch.Tensor.device.__get__)  # type: ignore[attr-defined]
-# Methods that describe a tensor without reading it.
+_DESCRIBING_METHODS = (
+    "size",
+    "dim",
+    "numel",
+    "stride",
+    "is_contiguous",
+    "is_floating_point",
+    "element_size",
+    "__len__",
+)
+_DESCRIBING_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda", "is_nested")
+# They describe a tensor without reading it.
 DESCRIBERS = frozenset(
-    getattr(torch.Tensor, name)
-    for name in ("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "element_size", "__len__")
+    [getattr(torch.Tensor, name) for name in _DESCRIBING_METHODS]
+    + [getattr(torch.Tensor, name).__get__ for name in _DESCRIBING_PROPERTIES]
 )
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
@@ -77,7 +88,7 @@ def as_node(func: Any, args: tuple[Any, ...], caller: FrameType) -> Call:
     name = getattr(func, "__name__", "")
     if type(func) is PROPERTY and name in ("__get__", "__set__"):
         return "call_function", getattr if name == "__get__" else setattr, (args[0], func.__self__.__name__, *args[1:])
-    if not torch.overrides.is_tensor_method_or_property(func):
+    if not getattr(func, "__qualname__", "").startswith(("Tensor.", "TensorBase.")):
         return "call_function", func, args
     if name == "__setitem__":
         return "call_function", runtime.setitem, args

@@ -1,6 +1,5 @@
 """The concrete tracer: run the model's own forward, and write a node for each call that returns tensors."""
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ from fxsize.graph import calls, runtime
 from fxsize.graph.builder import GraphBuilder
 from fxsize.graph.identity import ByIdentity
 from fxsize.graph.operators import OperatorWatch, Work
-from fxsize.graph.rows import Rows, annotate, operands_of, storages_of
+from fxsize.graph.rows import Rows, operands_of, storages_of
 from fxsize.graph.saved import SavedTensors
 from fxsize.graph.weights import WeightCounts, count_weights, other_weights, registered_weights
 from fxsize.internals import tracing
@@ -76,10 +75,11 @@ class _Origin:
 
 
 def _state() -> _State:
-    cpu, cuda = (
-        torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in ("cpu", "cuda")
-    )
-    return torch.is_grad_enabled(), cpu, cuda
+    return torch.is_grad_enabled(), _autocast_dtype("cpu"), _autocast_dtype("cuda")
+
+
+def _autocast_dtype(device_type: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -96,7 +96,8 @@ class ConcreteTracer(TorchFunctionMode):
         self._origins: ByIdentity[_Origin] = ByIdentity()
         self._last_on_storage: ByIdentity[tuple[_Origin, tuple[Any, ...]]] = ByIdentity()
         self._obstacle: Obstacle | None = None
-        self._watch = OperatorWatch(lambda: self._paths[-1])
+        self._blamed = 0  # the id of the last error
+        self._watch = OperatorWatch()
         self._watch.on_stray = self._add_stray
         self._saved = SavedTensors(self._watch)
         self._outer_state = self._region_state = _state()
@@ -108,7 +109,7 @@ class ConcreteTracer(TorchFunctionMode):
             self._rows = Rows(instance, subject.arg_names, registered_weights(instance) + self._others)
             for tensor, node in self._builder.add_inputs(subject.arg_names):
                 self._origins[tensor] = _Origin(node)
-                annotate(node, tensor)
+                self._rows.annotate(node, tensor)
 
     def trace(self) -> ConcreteRun:
         instance = self._instance
@@ -120,12 +121,13 @@ class ConcreteTracer(TorchFunctionMode):
             self._enter_region(self._outer_state)
             self._builder.finish(output)
             self._rows.finish(output)
+            weights = registered_weights(instance) + self._others
             return ConcreteRun(
                 Traced(self._builder.graph, self._builder.held, self._rows),
                 self._obstacle,
                 count_weights(instance, self._others, self._subject.packed_bytes),
                 input_bytes,
-                self._saved.nbytes(registered_weights(instance) + self._others),
+                self._saved.nbytes(output, weights, lambda tensor: self._origins.get(tensor) is not None),
             )
 
     def _is_passive(self) -> bool:
@@ -135,22 +137,27 @@ class ConcreteTracer(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # Properties are read from this very frame, since the simulation looks past it to see who is asking.
-        if self._watch.work is not None or func in calls.DESCRIBERS or self._is_passive():
+        if func in calls.DESCRIBERS:
             return func(*args, **kwargs)
-        if func in _OPENED:
-            self._object(f"{calls.function_name(func)} would hide its projections and attention in one node")
-            with self:
-                return tracing.body_of(func)(*args, **kwargs)
-        if isinstance(func, _SCRIPTS):
-            return self._run_script(func, args, kwargs)
-        work = self._watch.work = Work()
+        outer_work, is_passive = self._watch.work, self._is_passive()
+        if not is_passive:
+            if func in _OPENED:
+                self._object(f"{calls.function_name(func)} would hide its projections and attention in one node")
+                with self:
+                    return tracing.body_of(func)(*args, **kwargs)
+            if isinstance(func, _SCRIPTS):
+                return self._run_script(func, args, kwargs)
+            self._watch.work = Work()
+        work = self._watch.work
         try:
             result = func(*args, **kwargs)
         except Exception as error:
             self._blame(error, calls.function_name(func), args, kwargs)
             raise
         finally:
-            self._watch.work = None
+            self._watch.work = outer_work
+        if is_passive or work is None:
+            return result
         is_write = result is None and getattr(func, "__name__", "") in ("__setitem__", "__set__")
         if is_write or isinstance(result, (torch.Tensor, tuple, list)):
             kind, target, node_args = calls.as_node(func, args, sys._getframe(1))
@@ -198,8 +205,9 @@ class ConcreteTracer(TorchFunctionMode):
             self._watch.work = None
 
     def _blame(self, error: Exception, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        """For checks that fail before any operator runs."""
-        with without_function_modes(), contextlib.suppress(RuntimeError):  # a lazy or nested tensor has no shape
+        """The innermost call is named: the function that a layer calls, or the layer if its own check fails."""
+        if id(error) != self._blamed:
+            self._blamed = id(error)
             blame_op(error, name, operands_of(args, kwargs), self._paths[-1])
 
     def _run_script(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -247,13 +255,13 @@ class ConcreteTracer(TorchFunctionMode):
         work: Work,
         leaf: nn.Module | None = None,
     ) -> None:
-        with without_function_modes():
+        with self._watch.aside():
             made = [((), result)] if isinstance(result, torch.Tensor) else _tensors_with_keys(result)
             if not made and target is not setattr:
                 return
             self._follow_state()
             node = self._builder.add_call(kind, target, args, kwargs, self._paths[-1], current_location())
-            annotate(node, result)
+            self._rows.annotate(node, result)
             if made:
                 self._rows.add(node, leaf, args, kwargs, [tensor for _, tensor in made], work)
             for keys, tensor in made:

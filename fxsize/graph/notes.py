@@ -61,7 +61,7 @@ def about_weights(weights: WeightCounts) -> Iterator[Note]:
     if weights.unsized:
         yield Note(
             "lazy-never-called",
-            f"{weights.unsized} lazy parameters belong to layers that never ran, so they have no size and are left out.",
+            f"{weights.unsized} lazy parameters are in layers that never ran, so they have no size and are left out.",
         )
 
 

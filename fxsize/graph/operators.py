@@ -8,8 +8,6 @@ from fxsize.graph.flops import count_flops
 from fxsize.internals.modes import DispatchMode, has_own_dispatch
 from fxsize.internals.ops import Operator, run_composite
 from fxsize.internals.private import without_function_modes
-from fxsize.record.failures import blame_op
-from fxsize.record.recipes import leaves
 
 
 @dataclass
@@ -23,12 +21,15 @@ class Work:
 class OperatorWatch(DispatchMode):
     """Adds each operator to `work`. While that is None, no call is known to run it, and it goes to `on_stray`."""
 
-    def __init__(self, module: Callable[[], str]) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.work: Work | None = None
         self.on_stray: Callable[[Any, tuple[Any, ...], dict[str, Any], Any, Work], None] | None = None
-        self._module = module
         self._operators: dict[int, Operator] = {}
+
+    def aside(self) -> "_Aside":
+        """For a tracer's own bookkeeping, which no function mode sees and whose operators are none of the model's."""
+        return _Aside(self)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -51,14 +52,23 @@ class OperatorWatch(DispatchMode):
         if op.is_composite and op.family.startswith("aten::"):  # arrives whole only under inference mode
             with self:
                 return run_composite(op.overload, *args, **kwargs)
-        try:
-            result = op.call(*args, **kwargs)
-        except Exception as error:
-            blame_op(error, op.name, list(leaves((args, kwargs))), self._module())
-            raise
+        result = op.call(*args, **kwargs)
         if not op.is_view and op.name != "_unsafe_view":
             work.operators.append(op.name)
             flops = count_flops(op, args, kwargs, result)
             if flops is not None:
                 work.flops = (work.flops or 0) + flops
         return result
+
+
+class _Aside:
+    def __init__(self, watch: OperatorWatch) -> None:
+        self._watch, self._work, self._guard = watch, watch.work, without_function_modes()
+
+    def __enter__(self) -> None:
+        self._watch.work = Work()
+        self._guard.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._guard.__exit__(*error)
+        self._watch.work = self._work

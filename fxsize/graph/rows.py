@@ -52,21 +52,6 @@ def operands_of(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tenso
     return operands
 
 
-def annotate(node: fx.Node, result: Any) -> None:
-    """What ShapeProp leaves on a node."""
-
-    def metadata(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        return tensor_metadata(value) if value.layout == torch.strided and not value.is_nested else None
-
-    node.meta["type"] = type(result)
-    if isinstance(result, torch.Tensor):
-        node.meta["tensor_meta"] = metadata(result)
-    elif isinstance(result, (tuple, list)) and operands_of(result, {}):
-        node.meta["tensor_meta"] = fx.node.map_aggregate(result, metadata)
-
-
 class Rows:
     """Holds no tensor, so that the run frees what it would have freed."""
 
@@ -78,6 +63,7 @@ class Rows:
         self.outputs: list[Edge] = []
         self._edges: ByIdentity[Edge] = ByIdentity()
         self._lifetimes: ByIdentity[Lifetime] = ByIdentity()
+        self._metadata: dict[tuple[Any, ...], Any] = {}
         self._uncounted = {id(parameter): parameter for parameter in instance.model.parameters()}
         arguments = [*zip(input_names, instance.args, strict=True), *instance.kwargs.items()]
         for (position, *keys), tensor in find([value for _, value in arguments]):
@@ -87,6 +73,24 @@ class Rows:
             self._read(tensor, 0)
         for weight in weights:
             self._read(weight, 0)
+
+    def annotate(self, node: fx.Node, result: Any) -> None:
+        """Leave on the node what stock ShapeProp does."""
+        node.meta["type"] = type(result)
+        if isinstance(result, torch.Tensor):
+            node.meta["tensor_meta"] = self._metadata_of(result)
+        elif isinstance(result, (tuple, list)) and operands_of(result, {}):
+            node.meta["tensor_meta"] = fx.node.map_aggregate(result, self._metadata_of)
+
+    def _metadata_of(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if value.layout != torch.strided or value.is_nested:
+            return None
+        if value.is_quantized:
+            return tensor_metadata(value)
+        key = (value.shape, value.stride(), value.dtype, value.requires_grad)
+        return self._metadata.get(key) or self._metadata.setdefault(key, tensor_metadata(value))
 
     def _read(self, tensor: torch.Tensor, index: int) -> Edge | None:
         edge = self._edges.get(tensor)

@@ -39,7 +39,8 @@ def simulated(subject: Subject, target: Target) -> Runner:
         def step(simulation: Simulation) -> T:
             simulation.begin_step()
             with _as_asked(subject, target.type):
-                return job(simulation.instance)
+                # As a call of the model, where a graph's values are computed as those of its forward are.
+                return simulation.position.watch_call("", simulation.instance.model, job, (simulation.instance,), {})
 
         return simulate(subject, target, step)
 

@@ -20,6 +20,10 @@ def rebuild(template: Any, *tensors: Any) -> Any:
     return Copier(lambda slot: tensors[slot.position], Slot)(template)
 
 
+def named_tuple(kind: Any, *members: Any) -> Any:
+    return tuple.__new__(kind, members)  # a constructor of its own might refuse meta tensors
+
+
 def setitem(container: Any, index: Any, value: Any) -> Any:
     """`container[index] = value` as an in-place op: it returns what it changed, so later nodes can depend on it."""
     container[index] = value

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from fxsize.graph.operators import OperatorWatch, Work
+from fxsize.graph.operators import OperatorWatch
 from fxsize.graph.rows import storages_of
 from fxsize.internals.patches import patched
-from fxsize.internals.private import without_function_modes
 from fxsize.internals.tracing import without_pack_hook
+from fxsize.prepare.structures import find, tensors_in
 
 
 class _Saved:
@@ -27,12 +27,8 @@ class SavedTensors:
         self._saved: weakref.WeakSet[_Saved] = weakref.WeakSet()
 
     def pack(self, tensor: torch.Tensor) -> _Saved:
-        work, self._watch.work = self._watch.work, Work()  # this detach is no op of the model
-        try:
-            with without_function_modes():
-                saved = _Saved(tensor.detach())  # an output that held its own node would never be freed
-        finally:
-            self._watch.work = work
+        with self._watch.aside():
+            saved = _Saved(tensor.detach())  # an output that held its own node would never be freed
         self._saved.add(saved)
         return saved
 
@@ -50,10 +46,26 @@ class SavedTensors:
         ):
             yield
 
-    def nbytes(self, weights: Iterable[torch.Tensor]) -> int:
-        """Each storage counts once, and those of `weights` not at all. The model's output must still be alive."""
-        storages = {id(storage): storage for saved in self._saved for storage in storages_of(saved.tensor)}
+    def nbytes(self, output: Any, weights: Iterable[torch.Tensor], is_traced: Callable[[torch.Tensor], bool]) -> int:
+        """What a backward pass from `output` would need. Each storage counts once, and those of `weights` not at all."""
+        tensors = [*(saved.tensor for saved in self._saved), *filter(is_traced, _kept_on_contexts(output))]
+        storages = {id(storage): storage for tensor in tensors for storage in storages_of(tensor)}
         for weight in weights:
             for storage in storages_of(weight):
                 storages.pop(id(storage), None)
         return sum(storage.nbytes() for storage in storages.values())
+
+
+def _kept_on_contexts(output: Any) -> Iterator[torch.Tensor]:
+    """A custom autograd function can keep a tensor as `ctx.x = x`, which no hook sees."""
+    pending = [tensor.grad_fn for tensor in tensors_in(output)]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [following for following, _ in node.next_functions]
+        if isinstance(node, torch.autograd.function.FunctionCtx):
+            kept = find(vars(node), (torch.Tensor, torch.nn.Module))
+            yield from (one for _, one in kept if isinstance(one, torch.Tensor))

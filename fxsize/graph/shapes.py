@@ -10,8 +10,7 @@ from torch.fx.passes.shape_prop import ShapeProp
 from fxsize.graph import runtime
 from fxsize.graph.builder import MODULE
 from fxsize.graph.operators import OperatorWatch, Work
-from fxsize.graph.rows import Rows, annotate
-from fxsize.internals.private import without_function_modes
+from fxsize.graph.rows import Rows
 from fxsize.prepare.structures import tensors_in
 
 
@@ -23,12 +22,12 @@ class RowProp(ShapeProp):
         self.extra_traceback = False
         self.current: fx.Node | None = None
         self._rows = rows
-        self._watch = OperatorWatch(lambda: self.current.meta.get(MODULE, "") if self.current else "")
+        self._watch = OperatorWatch()
 
     def propagate(self, *args: Any) -> Any:
         with self._watch:
             output = super().propagate(*args)
-        with without_function_modes():
+        with self._watch.aside():
             self._rows.finish(output)
         return output
 
@@ -37,8 +36,8 @@ class RowProp(ShapeProp):
         args, kwargs = self.fetch_args_kwargs_from_env(n)
         work = self._watch.work = Work()
         result = getattr(self, n.op)(n.target, args, kwargs)
-        with without_function_modes():
-            annotate(n, result)
+        with self._watch.aside():
+            self._rows.annotate(n, result)
             if MODULE in n.meta and not _only_selects(n, args) and (made := tensors_in(result)):
                 leaf = self.fetch_attr(n.target) if n.op == "call_module" else None  # type: ignore[arg-type]
                 self._rows.add(n, leaf, args, kwargs, made, work)

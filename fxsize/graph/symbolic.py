@@ -50,7 +50,7 @@ for _name in calls.BINARY_OPERATORS:
 
 
 class _NothingFolded(TorchFunctionMode):
-    """Stock fx runs a call that takes no proxy, such as `torch.ones(8)`, and its op and memory vanish from the graph."""
+    """Stock fx runs a call that takes no proxy, such as `torch.ones(8)`, and its op vanishes from the graph."""
 
     def __init__(self, tracer: "SymbolicTracer") -> None:
         super().__init__()

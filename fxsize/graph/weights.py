@@ -42,7 +42,7 @@ def other_weights(instance: Instance) -> list[torch.Tensor]:
 
 
 def count_weights(instance: Instance, others: list[torch.Tensor], packed_bytes: int) -> WeightCounts:
-    """Called after the run, which gives lazy layers their shapes. `others` are from before it, so are no activations."""
+    """Called after the run, which gives lazy layers their shapes. `others` are from before it: no activations."""
     everything = list(instance.model.parameters())
     parameters: list[torch.Tensor] = [parameter for parameter in everything if not nn.parameter.is_lazy(parameter)]
     registered = [*parameters, *instance.model.buffers()]

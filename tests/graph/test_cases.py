@@ -1,0 +1,61 @@
+"""Hard cases and real architectures, against hooks on a real run and torch's own FLOP counter."""
+
+import collections
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
+
+import fxsize
+from benchmarks.cases.hard import CASES
+from benchmarks.cases.zoo import ZOO
+from tests.graph.real_runs import layers_that_run, notes, sizes
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+BUILDERS = {**CASES, **ZOO}
+NAMES = [*CASES, *(pytest.param(name, marks=pytest.mark.zoo) for name in ZOO)]
+# They sample proposals at random, so the number of rows that reach their box heads differs from run to run.
+DETECTORS = ("detector", "tv_fasterrcnn")
+
+
+def on_meta(value):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), value)
+
+
+def flops_on_meta(model, args, kwargs):
+    """None where the model does not run on plain meta tensors."""
+    try:
+        model = copy.deepcopy(model).to("meta").train()
+        with FlopCounterMode(display=False) as counter:
+            model(*on_meta(args), **on_meta(kwargs))
+    except Exception:
+        return None
+    return counter.get_total_flops()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_case(name):
+    model, args, kwargs = BUILDERS[name]()
+    analysis = fxsize.analyze(model, args, kwargs=kwargs)
+    analysis.graph_module.graph.lint()
+    compile(analysis.graph_module.code, name, "exec")
+    assert analysis.tracer == ("concrete" if "concrete-tracer" in notes(analysis) else "symbolic")
+    if analysis.tracer == "symbolic":
+        assert sizes(fxsize.analyze(model, args, kwargs=kwargs, tracer="concrete")) == sizes(analysis)
+    known = {given.name for given in analysis.inputs}
+    for op in analysis.ops:
+        assert op.name not in known and all(edge.source in known for edge in op.inputs)
+        known.add(op.name)
+
+    flops = flops_on_meta(model, args, kwargs)
+    print("FLOPS", name, flops)
+    assert flops is None or analysis.total_flops == flops
+
+    calls = collections.Counter(layers_that_run(model, args, kwargs))
+    rows = collections.Counter((op.module, op.shape) for op in analysis.ops if op.call == "module" or op.flops)
+    assert not calls - rows
+    assert analysis.total_params == sum(parameter.numel() for parameter in model.parameters())
