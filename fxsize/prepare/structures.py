@@ -210,8 +210,9 @@ class Copier:
         slots = _slots(original)
         if not slots and not _attributes(original):
             return original  # a sentinel, or implemented in C
+        base: Any = types.SimpleNamespace if isinstance(original, types.SimpleNamespace) else object
         try:
-            duplicate = object.__new__(type(original))
+            duplicate = base.__new__(type(original))
         except TypeError:
             return original
         self._remember(original, duplicate)
