@@ -15,6 +15,7 @@ from fxsize.internals import answers
 from fxsize.internals.kernels import CHOICE_LAYER
 from fxsize.internals.ops import run_composite
 from fxsize.internals.patches import patched
+from fxsize.prepare.wrappers import WRAPPER_NOTES
 
 # Each module of the package registers its rules when it is imported.
 for _module in pkgutil.iter_modules(kernels.__path__):
@@ -29,6 +30,7 @@ def behaving_as(device: Device, empty_cache: Callable[[], None]) -> Iterator[Non
         result = rule(device, *args, **kwargs)
         return run_composite(op, *args, **kwargs) if result is NotImplemented else result
 
+    compiled = WRAPPER_NOTES["compiled-as-eager"]
     device_type = device.target.type
     choices = {name: functools.partial(choose, rule) for name, rule in choice.for_device(device_type).items()}
     with Autocast(device) as autocast:
@@ -36,7 +38,7 @@ def behaving_as(device: Device, empty_cache: Callable[[], None]) -> Iterator[Non
             **answers.optimizer_answers(device_type),
             **answers.autocast_answers(device_type, autocast.switch, autocast.clear_cache),
             **answers.scaler_answers(),
-            **answers.eager_answers(),
+            **answers.eager_answers(lambda: device.note(compiled.code, compiled.message)),
             **(cuda_answers(device, empty_cache) if device_type == "cuda" else {}),
         }
         with patched(replacements), CHOICE_LAYER.using(choices):

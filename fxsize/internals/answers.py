@@ -85,9 +85,14 @@ def backward_answers(
     return {"torch.autograd:_engine_run_backward": run_backward}
 
 
-def eager_answers() -> dict[str, Replacement]:
+def eager_answers(on_compiled_call: Callable[[], None]) -> dict[str, Replacement]:
     """Functions under torch.compile run as written."""
-    return {"torch._dynamo.eval_frame:_callback_from_stance": constant(None)}
+
+    def no_compiler(original: Any, compiler: Any) -> None:
+        if compiler:
+            on_compiled_call()
+
+    return {"torch._dynamo.eval_frame:_callback_from_stance": no_compiler}
 
 
 class RandomState:

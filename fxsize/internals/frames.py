@@ -1,6 +1,8 @@
 """Finding the line of the user's code behind a call or an error."""
 
+import linecache
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -8,6 +10,7 @@ from collections.abc import Iterable
 from types import FrameType
 
 _PLUMBING = frozenset({"torch", "fxsize", *sys.stdlib_module_names})
+_WHILE = re.compile(r"\s*while\b")
 _INSTALLED = tuple({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
 
 
@@ -32,15 +35,20 @@ def _format(frame: FrameType, line: int) -> str:
     return f"{path}:{line}"
 
 
-def calling_frame() -> FrameType | None:
-    """The innermost frame of this thread that is neither torch's nor ours."""
-    found = _first_outside(traceback.walk_stack(sys._getframe()))
-    return found[0] if found else None
-
-
 def current_location() -> str | None:
-    frame = calling_frame()
-    return _format(frame, frame.f_lineno) if frame else None
+    """The "file:line" of this thread's innermost frame that is neither torch's nor ours."""
+    found = _first_outside(traceback.walk_stack(sys._getframe()))
+    return _format(*found) if found else None
+
+
+def in_while_loop() -> bool:
+    """Whether any of the user's running functions has a `while` at or above its present line."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if package_of(frame) not in _PLUMBING:
+            source = linecache.getlines(frame.f_code.co_filename)[frame.f_code.co_firstlineno - 1 : line]
+            if not source or any(_WHILE.match(text) for text in source):  # without its source, assume so
+                return True
+    return False
 
 
 def error_location(error: BaseException) -> tuple[str, str] | None:

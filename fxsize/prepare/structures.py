@@ -93,7 +93,7 @@ class Copier:
         self._originals: list[Any] = []  # kept so that their ids are not reused
         self.modules: list[nn.Module] = []
         self.packed: list[Any] = []  # opaque C++ objects, which are shared
-        self.wrappers: set[str] = set()  # the codes of the wrappers that were taken off
+        self.wrappers: set[str] = set()  # the codes of the notes on wrappers that were met
 
     def copy_of(self, original: Any) -> Any | None:
         return self._copies.get(id(original))
@@ -131,6 +131,7 @@ class Copier:
     def _copy_module(self, module: nn.Module) -> nn.Module:
         if isinstance(module, torch.jit.ScriptModule):
             duplicate = self._remember(module, copy_script_module(module, self))
+            self.wrappers.add("torchscript")
         elif unwrapped := unwrap(module, self):
             duplicate = self._remember(module, unwrapped)
             self.wrappers.add(unwrapped.code)

@@ -18,6 +18,10 @@ WRAPPER_NOTES = {
             "activations, and CUDA graphs reserve more.",
         ),
         Note(
+            "torchscript",
+            "TorchScript optimises a module over its first calls, and may fuse ops on a card. Fusion is not modelled.",
+        ),
+        Note(
             "data-parallel-unwrapped",
             "DataParallel is taken off: the figures are for the whole batch on one device.",
         ),

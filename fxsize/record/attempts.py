@@ -42,18 +42,22 @@ def simulate(subject: Subject, target: Target, job: Callable[[Simulation], T]) -
     def attempt(outcomes: dict[str, bool]) -> _Attempt[T]:
         def run(worker: Worker) -> _Attempt[T]:
             simulation = Simulation(subject, target, worker, outcomes)
+            outcome: _Attempt[T] = _Attempt(simulation, outcomes)
             try:
                 with simulation.running():
-                    return _Attempt(simulation, outcomes, result=job(simulation))
+                    outcome.result = job(simulation)
             except Exception as error:
                 if isinstance(error, FxsizeError) and not isinstance(error, ModelError):
                     raise
-                return _Attempt(simulation, outcomes, error=error)
+                outcome.error = error
+            finally:
+                simulation.clean_up(outcome.result)
+            return outcome
 
         return run_isolated(run)
 
     best = _settle_conditions(_settle_dtypes(subject, attempt), attempt)
-    notes = (*subject.notes, *best.simulation.notebook.notes())
+    notes = tuple(dict.fromkeys((*subject.notes, *best.simulation.notebook.notes())))
     if best.error is not None:
         modules = {path: type(module).__name__ for path, module in best.simulation.instance.modules.items()}
         raise explain(best.error, modules, subject.describe_inputs(), _hints(best.error, notes)) from best.error

@@ -51,6 +51,9 @@ class Twins:
         with plain_torch():
             return TensorCopies(META, track)(tensor)
 
+    def forget(self) -> None:
+        self._twins.clear()
+
     def is_foreign(self, tensor: torch.Tensor) -> bool:
         if not tensor.is_meta:
             return True

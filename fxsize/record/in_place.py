@@ -6,8 +6,6 @@ Sources: autograd/input_buffer.cpp, and the uses of isTensorSubclassLike in ATen
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from fxsize.internals.ops import Operator
 from fxsize.internals.private import current_autograd_node, is_view, sequence_number
 from fxsize.record.ledger import NOT_ALLOCATED, Ledger, Storage
@@ -36,7 +34,7 @@ class InPlaceSums:
             return
         if sequence_number(node) != self._node:
             self._node, self._first_of_node = sequence_number(node), new.index
-        if not held or held[0].index == NOT_ALLOCATED or torch.is_grad_enabled():
+        if not held or held[0].index == NOT_ALLOCATED:
             return
         allocations = self._ledger.allocations
         old = allocations[held[0].index]

@@ -60,6 +60,7 @@ class Placement(TorchFunctionMode):
             Tensor.cpu: lambda func, args, kwargs: self._move(args[0], CPU),
             Tensor.type_as: lambda func, args, kwargs: self._to(Tensor.to, (*args, *kwargs.values()), {}),
             Tensor.type: self._type,
+            Tensor.new: _new,
             Tensor.pin_memory: lambda func, args, kwargs: args[0],
             Tensor.record_stream: lambda func, args, kwargs: None,
             Tensor.get_device: lambda func, args, kwargs: 0 if self._device_of(args[0]) == _CARD else -1,
@@ -115,6 +116,7 @@ class Placement(TorchFunctionMode):
         return args[0] if is_in_place and getattr(func, "__name__", "").endswith("_") else result
 
     def _device_of(self, tensor: Tensor) -> torch.device:
+        tensor = torch.func.debug_unwrap(tensor)  # under vmap it has no storage of its own
         if not self._has_card or any(storage.on_host for storage in self._ledger.storages_of([tensor])):
             return CPU
         return _CARD
@@ -227,6 +229,13 @@ class Placement(TorchFunctionMode):
 
 
 _GETTER = type(Tensor.device.__get__)  # type: ignore[attr-defined]
+
+
+def _new(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """The old constructor, which SparseAdam uses, does not know sparse meta tensors."""
+    if args[0].is_sparse and len(args) == 4:
+        return torch.sparse_coo_tensor(*args[1:], device=META, check_invariants=False)
+    return func(*args, **kwargs)
 
 
 def _is_asked_from_outside() -> bool:

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxsize.internals.private import current_autograd_node, next_sequence_number, sequence_number
@@ -33,8 +34,8 @@ class Position:
 
     @property
     def is_differentiating(self) -> bool:
-        """In the backward pass, and not recomputing a module's forward."""
-        return self.in_backward and not self.stack
+        """In the backward pass, and not recomputing a part of the forward."""
+        return self.in_backward and not self.stack and not torch.is_grad_enabled()
 
     def module(self) -> str:
         if self.stack:

@@ -12,7 +12,7 @@ from fxsize.internals.modes import DispatchMode, has_own_dispatch
 from fxsize.internals.ops import Operator, run_composite
 from fxsize.internals.private import storage_address, without_function_modes
 from fxsize.prepare.tensors import META, dense_parts, sparse_like
-from fxsize.record import fallback, value_ops
+from fxsize.record import fallback, sparse, value_ops
 from fxsize.record.failures import blame_op
 from fxsize.record.host import Twins
 from fxsize.record.in_place import InPlaceSums
@@ -171,6 +171,7 @@ class Recorder(DispatchMode):
         held: list[Storage],
     ) -> Any:
         ledger, position = self._ledger, self._position
+        is_differentiating = position.is_differentiating
         on_host = self._has_card and self._is_on_host(op, tensors, held)
         scratch = None if on_host else plan.scratch
         new: list[torch.Tensor] = []
@@ -183,11 +184,11 @@ class Recorder(DispatchMode):
                 made.append(ledger.track(new[-1], category, module, op.name, on_host))
             if scratch:
                 self._finish_scratch(scratch, taken, module, op)
-            elif position.in_backward and not position.stack:
+            elif is_differentiating:
                 self.in_place.observe(op, args, held, made)
 
-        is_unknown = plan.all_inexact and (position.is_differentiating or self._any_unknown(held))
-        if not is_unknown or (ignores_operands(op) and not position.is_differentiating):
+        is_unknown = plan.all_inexact and (is_differentiating or self._any_unknown(held))
+        if not is_unknown or (ignores_operands(op) and not is_differentiating):
             self._values.follow(op, args, kwargs, held, made, plan.layouts)
         elif op.written:
             self._forget_written(op, args, kwargs, held, made, plan)
@@ -251,7 +252,7 @@ class Recorder(DispatchMode):
     def category(self) -> str:
         """What a tensor made now is, until the job says otherwise."""
         position = self._position
-        return "temporaries" if position.phase in ("backward", "optimizer") and not position.stack else "activations"
+        return "temporaries" if position.phase == "optimizer" or position.is_differentiating else "activations"
 
     def _is_on_host(self, op: Operator, tensors: list[torch.Tensor], held: list[Storage]) -> bool:
         if self.to_host is not None:
@@ -303,6 +304,8 @@ class Recorder(DispatchMode):
         if is_strided and not was_known and len(held) == len(parts) and not _is_never_planned(op):
             return self._planned(op, args, kwargs)
         result = self._run_kernel(op, args, kwargs)
+        if not is_strided and sparse.lost_entries(result, tensors):
+            result = sparse.with_entries(self._device, self._values, op, tensors, result)
         for storage in self._ledger.storages_of(op.written_arguments(args, kwargs)):
             self._ledger.resized(storage, self.category(), self._position.module(), op.name)
         if op.has_out_argument and is_strided and len(held) == len(parts):

@@ -20,6 +20,7 @@ from fxsize.internals.private import TORCH_RELEASE, storage_address
 from fxsize.prepare.structures import tensors_in
 from fxsize.prepare.subject import Instance, Source, Subject
 from fxsize.prepare.tensors import META, dense_parts
+from fxsize.record.escapes import restore_escaped
 from fxsize.record.host import Twins
 from fxsize.record.ledger import Ledger
 from fxsize.record.notebook import Notebook
@@ -42,10 +43,11 @@ class Simulation:
         self._random = RandomState()
         self.values = Values(self.ledger, self.position, self.notebook, self._random, outcomes)
         has_card = target.type == "cuda"
-        twins = Twins(self.ledger, self.position, has_card)
+        self._twins = twins = Twins(self.ledger, self.position, has_card)
         self._recorder = Recorder(self.device, worker, self.position, self.ledger, self.values, twins, self.notebook)
         self._placement = Placement(has_card, self._recorder, self.ledger, self.values, twins)
         self.instance = self._load()
+        self._loaded = list(self.ledger.live.values())
         twins.counterpart = lambda tensor: self.instance.copy_of(tensor)  # sharding replaces `copy_of`
 
     def _load(self) -> Instance:
@@ -89,7 +91,6 @@ class Simulation:
                 collector_paused,
                 behaving_as(self.device, self.ledger.empty_cache),
                 patched(replacements),
-                torch.jit.optimized_execution(False),  # its profile would be shared with the caller's modules
                 watching_calls(self.instance.modules, self.position.watch_call),
                 self._recorder,
                 self._placement,
@@ -98,6 +99,11 @@ class Simulation:
         finally:
             self._recorder.in_place.settle()
             self.ledger.close()
+
+    def clean_up(self, result: Any) -> None:
+        """After the run. `result` is what the job returned, whose tensors stay as they are."""
+        self._twins.forget()
+        restore_escaped(self.ledger, self.values, self._loaded, (self.instance, result))
 
     def begin_step(self) -> None:
         if self.position.step:

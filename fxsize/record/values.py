@@ -1,9 +1,7 @@
 """Following which tensors have knowable values, and answering when code reads them."""
 
 import collections
-import inspect
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +9,7 @@ import torch
 
 from fxsize.errors import ModelError
 from fxsize.internals.answers import RandomState
-from fxsize.internals.frames import calling_frame, current_location
+from fxsize.internals.frames import current_location, in_while_loop
 from fxsize.internals.kernels import plain_torch
 from fxsize.internals.ops import Operator
 from fxsize.internals.private import storage_address
@@ -112,7 +110,8 @@ class Values:
 
     def _compute(self, operand: Operand, may_use_weights: bool) -> tuple[torch.Tensor, Basis]:
         # Outside the model, values are read for logging, which is not worth a real forward pass.
-        for use_weights in (True, False) if may_use_weights and self._position.stack else (False,):
+        is_in_model = bool(self._position.stack) or self._position.in_backward
+        for use_weights in (True, False) if may_use_weights and is_in_model else (False,):
             try:
                 return self._kitchen.serve(operand, use_weights)
             except (OverLimit, RuntimeError, IndexError):  # too costly, or an op that the CPU cannot run
@@ -154,14 +153,14 @@ class Values:
         else:
             self._notebook.add("value-placeholder", "Numbers read outside the model, as by loss.item(), are made up.")
         turns = self._count_turn(site)
-        if turns > 2 * _TURNS_WITHOUT_WHILE and self._in_while_loop():
+        if turns > 2 * _TURNS_WITHOUT_WHILE and in_while_loop():
             raise ModelError(
                 "A loop waits on a number that cannot be computed without a real run. Give it a fixed number of "
                 "turns, or use fxsize.measure."
             )
         if not isinstance(answer, float):
             return answer
-        if turns >= LOOP_TURNS and self._in_while_loop():
+        if turns >= LOOP_TURNS and in_while_loop():
             self._note_loop(site)
             return 0.0 if turns % 2 == 0 else math.inf  # one of the two ends a loop that waits on a threshold
         self._placeholders += 1
@@ -177,7 +176,7 @@ class Values:
             site,
         )
         turns = self._count_turn(site, answer)
-        if turns % _TURNS_WITHOUT_WHILE == 0 or (turns % LOOP_TURNS == 0 and self._in_while_loop()):
+        if turns % _TURNS_WITHOUT_WHILE == 0 or (turns % LOOP_TURNS == 0 and in_while_loop()):
             self._note_loop(site, turns)
             return not answer
         return answer
@@ -202,13 +201,6 @@ class Values:
     def _note_loop(self, site: str, turns: int = LOOP_TURNS) -> None:
         message = f"A loop waits on values that cannot be computed. It was ended after {turns} turns."
         self._notebook.add("loop-ended", message, site)
-
-    def _in_while_loop(self) -> bool:
-        frame = calling_frame()
-        try:
-            return frame is not None and re.search(r"^\s*while\b", inspect.getsource(frame.f_code), re.M) is not None
-        except OSError:  # typed at a prompt
-            return True
 
 
 def _covers_storage(operand: Operand) -> bool:
