@@ -23,6 +23,8 @@ _set_included = require("torch._C:_dispatch_tls_set_dispatch_key_included")
 _KeySet = require("torch._C:DispatchKeySet")
 _excluding = require("torch._C:_ExcludeDispatchKeyGuard")
 _without_dispatch_modes = require("torch._C:_DisableTorchDispatch")
+# An autograd.Function under vmap is dispatched in Python, which does not see the fallback below.
+_function_under_vmap = require("torch._functorch.autograd_function:custom_function_call")
 _lock = threading.Lock()
 
 
@@ -64,6 +66,7 @@ class KernelLayer:
     def _register(self, kernels: Mapping[str, Kernel]) -> None:
         if not self._libraries:
             self._library("_").fallback(torch.library.fallthrough_kernel, self._key_name)
+            _function_under_vmap.fallthrough(self._key)
         for name in kernels.keys() - self._registered:
             op = find_op(name)
             if op is not None:
@@ -80,6 +83,7 @@ class KernelLayer:
         while self._libraries:
             self._libraries.popitem()[1]._destroy()
         self._registered.clear()
+        _function_under_vmap.non_fallthrough_keys |= self.keys
 
     def _run(self, name: str, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         kernel = self._thread.kernels.get(name)
