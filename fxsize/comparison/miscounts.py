@@ -12,7 +12,7 @@ from torch import nn
 from fxsize.comparison.job_pass import JobPass
 from fxsize.compat.calls import Call, ForwardPass, count_parameters, tensors_of
 from fxsize.compat.tally import BYTES_PER_NUMBER, Tally, hook_counts
-from fxsize.prepare.tensors import dense_parts
+from fxsize.prepare.tensors import tensor_bytes
 
 Change = tuple[str, int]
 
@@ -41,12 +41,7 @@ def parameter_changes(table: Tally, job_pass: JobPass) -> Iterator[Change]:
     yield "parameters-doubled", -BYTES_PER_NUMBER * repeated
     yield "not-parameters", -BYTES_PER_NUMBER * others
     yield "parameters-missed", BYTES_PER_NUMBER * count_parameters(unseen.values())
-    true_bytes = sum(
-        part.numel() * part.element_size()
-        for parameter in job_pass.forward.model.parameters()
-        if not nn.parameter.is_lazy(parameter)
-        for part in dense_parts(parameter)
-    )
+    true_bytes = sum(map(tensor_bytes, job_pass.forward.model.parameters()))
     yield "parameter-dtypes", true_bytes - BYTES_PER_NUMBER * count_parameters(model.parameters())
     yield "other-weights", job_pass.weight_bytes - true_bytes
 
@@ -106,4 +101,5 @@ def _storage_changes(job_pass: JobPass, calls: list[Call]) -> Iterator[Change]:
 
 
 def _is_torch_layer(module: nn.Module) -> bool:
-    return type(module).forward.__module__.startswith("torch.") and next(module.children(), None) is None
+    home = getattr(module.forward, "__module__", None) or ""
+    return home.startswith("torch.") and next(module.children(), None) is None

@@ -5,7 +5,7 @@ import sys
 import torch
 from torch import nn
 
-from fxsize.compat.calls import ForwardPass, Other, Outline, Seen, class_name, tensors_of
+from fxsize.compat.calls import Call, ForwardPass, Other, Outline, Seen, class_name, tensors_of
 from fxsize.internals.checkpoint_state import children
 from fxsize.render.views.common import counted
 from fxsize.results.comparison import Estimate
@@ -37,11 +37,24 @@ def torchinfo_estimate(forward: ForwardPass, original: nn.Module, crash: str | N
         "pass_bytes": f"2 × {sum(outputs):,} bytes from {counted(len(outputs), 'call')} of leaf modules with weights",
         "param_bytes": f"{param_bytes:,} bytes of parameters in those modules",
     }
+    return Estimate(params, *sizes, sum(sizes), arithmetic, crash or _first_crash(calls, forward))
+
+
+def _first_crash(calls: list[Call], forward: ForwardPass) -> str | None:
     for call in calls:
-        if crash is None and isinstance(call.output, Other) and call.output.type_name not in ("None", "ndarray"):
+        if isinstance(call.output, Other) and call.output.type_name not in ("None", "ndarray"):
             name = f"{call.path or 'the model'} ({class_name(call.module)})"
-            crash = f"{name} returns an object of type {call.output.type_name}, which it cannot measure"
-    return Estimate(params, *sizes, sum(sizes), arithmetic, crash)
+            return f"{name} returns an object of type {call.output.type_name}, which it cannot measure"
+    return _unmeasurable_input(forward.args or forward.kwargs)
+
+
+def _unmeasurable_input(value: Outline) -> str | None:
+    if isinstance(value, Seen):
+        return "an input is sparse, and has no storage to measure" if value.is_sparse else None
+    if isinstance(value, Other):
+        is_summable = value.type_name in ("bool", "int", "float", "ndarray")
+        return None if is_summable else f"it cannot measure an input of type {value.type_name}"
+    return next(filter(None, map(_unmeasurable_input, value.values() if isinstance(value, dict) else value)), None)
 
 
 def _is_script(module: nn.Module) -> bool:

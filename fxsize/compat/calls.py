@@ -13,7 +13,7 @@ from fxsize.cards.target import Target
 from fxsize.internals.modules import watching_calls
 from fxsize.prepare.structures import tensors_in
 from fxsize.prepare.subject import Subject
-from fxsize.prepare.tensors import dense_parts
+from fxsize.prepare.tensors import tensor_bytes
 from fxsize.prepare.wrappers import Unwrapped
 from fxsize.record.attempts import simulate
 from fxsize.record.simulation import Simulation
@@ -33,6 +33,7 @@ class Seen:
     shape: tuple[int, ...]
     nbytes: int
     allocation: int | None  # its storage's index in the ledger
+    is_sparse: bool
 
     @property
     def elements(self) -> int:
@@ -153,8 +154,8 @@ class CallLog:
 
     def _see(self, tensor: torch.Tensor) -> Seen:
         storages = self._simulation.ledger.storages_of([tensor])
-        nbytes = sum(part.numel() * part.element_size() for part in dense_parts(tensor))
-        return Seen(tuple(tensor.shape), nbytes, storages[0].index if storages else None)
+        allocation = storages[0].index if storages else None
+        return Seen(tuple(tensor.shape), tensor_bytes(tensor), allocation, tensor.layout != torch.strided)
 
     def begin_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ForwardPass:
         """A pass on these arguments. Its `calls` fill as modules are called from now on."""

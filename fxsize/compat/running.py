@@ -35,7 +35,7 @@ def spell_shapes(shapes: Sequence[Sequence[int]]) -> str:
 
 def assumptions(notes: Iterable[Note]) -> list[Note]:
     """The notes on values that were not known, and that may have decided a shape or a branch."""
-    return [note for note in notes if note.code.endswith("-assumed")]
+    return [note for note in notes if note.code in ("value-assumed", "branch-assumed", "threshold-assumed")]
 
 
 def warn_of_assumptions(notes: Iterable[Note], stacklevel: int) -> None:

@@ -12,7 +12,7 @@ from fxsize.results.budget import Budget
 class Estimate:
     """One tool's figures. `input_bytes`, `pass_bytes` and `param_bytes` sum to `total_bytes`."""
 
-    params: int
+    params: int  # those that `param_bytes` counts
     input_bytes: int
     pass_bytes: int  # torchsummary's "Forward/backward pass size", and what each other tool has in its place
     param_bytes: int

@@ -26,10 +26,13 @@ def test_torchvision_text_is_the_originals(name):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ALL_CASES)
 def test_text_is_the_originals_wherever_it_runs(name):
-    if name in ("keyword_calls", "hf_t5", "hf_whisper"):
-        pytest.skip("a required input goes by keyword")
     model, args, kwargs = build(name)
     inputs = args or [kwargs["input_ids"]]
+    if name in ("keyword_calls", "hf_t5", "hf_whisper"):  # a required input goes by keyword
+        with pytest.raises(fxsize.FxsizeError):
+            summary(model, *inputs)
+        assert or_none(real_summary, model, *inputs) is None
+        return
     for options in ({}, EVERYTHING):
         text = summary(model, *inputs, **options)
         with torch.no_grad() if name != "encoder_fastpath" else torch.enable_grad():  # only to save time

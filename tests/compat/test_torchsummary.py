@@ -61,11 +61,14 @@ def test_torchvision_text_is_the_originals(name):
 def test_text_is_the_originals_wherever_it_runs(name):
     model, args, kwargs = build(name)
     tensors = args or [kwargs["input_ids"]]
-    if not all(isinstance(tensor, torch.Tensor) for tensor in tensors) or name in ("keyword_calls", "sparse_input"):
+    if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
         pytest.skip("input_size cannot describe these inputs")
     sizes = [tuple(tensor.shape[1:]) for tensor in tensors]
-    if name == "hf_whisper" or name == "hf_t5":
-        pytest.skip("the decoder's inputs go by keyword")
+    if name in ("keyword_calls", "sparse_input", "hf_t5", "hf_whisper"):  # sizes alone are not enough to call these
+        with pytest.raises(fxsize.FxsizeError):
+            summary(model, sizes)
+        assert or_none(real_torchsummary, model, sizes) is None
+        return
     text = printed(summary, model, sizes)
     expected = or_none(real_torchsummary, model, sizes)
     assert_is_table(text)
@@ -200,7 +203,8 @@ def test_bad_arguments(arguments, message):
 
 def test_needs_neither_the_peers_nor_numpy():
     code = (
-        "import sys; sys.modules.update(dict.fromkeys(['numpy', 'torchsummary', 'torchinfo', 'pytorch_model_summary']))\n"
+        "import sys\n"
+        "sys.modules.update(dict.fromkeys(['numpy', 'torchsummary', 'torchinfo', 'pytorch_model_summary']))\n"
         "import fxsize, torch\n"
         "model = torch.nn.Sequential(torch.nn.Linear(4, 3))\n"
         "fxsize.compat.torchsummary.summary(model, (4,))\n"

@@ -102,6 +102,6 @@ def _missed_ops(result: Comparison) -> Document:
     calls = counted(sum(op.calls for op in result.missed_ops), "call")
     return [
         Heading("Ops that hooks never see"),
-        Table(("Op", "Calls", "New memory"), rows, "lrr"),
+        Table(("Op", "Calls", "New results"), rows, "lrr"),
         Paragraph(f"{calls} without a row. Such a result is counted only if a module that has a row returns it."),
     ]
