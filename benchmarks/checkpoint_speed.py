@@ -2,8 +2,8 @@
 
     python -m benchmarks.checkpoint_speed [--gigabytes 4] [--folder DIR]
 
-Each figure comes from a fresh process, after its imports, with the file in the page cache. Memory is the rise of
-the peak resident size; for a load, the model exists beforehand. Exits with 1 where a target is missed.
+Each figure comes from a fresh process, after its imports. Memory is the rise of the peak resident size; for a load,
+the model exists beforehand. Exits with 1 where a target is missed.
 """
 
 import argparse

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from fxsize.errors import FxsizeError
 
-# A 70B Llama in one file has a header of about 0.1 MB, 25,000 instructions and 6 levels.
+# ResNet-50's header takes about 120 bytes and 34 instructions for each of its 320 tensors.
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library has the same limit
 MAX_INSTRUCTIONS = 5_000_000
 MAX_NESTING = 200
