@@ -51,7 +51,8 @@ def _convert(value: Any, where: str, enclosing: list[int]) -> Any:
         raise _refusal(where[:200], "it contains itself, or is nested too deeply", "Flatten it.")
     enclosing = [*enclosing, id(value)]
     if isinstance(value, Mapping):
-        mapping = next((kind for kind in (Counter, OrderedDict) if isinstance(value, kind)), dict)()
+        kind = next((kind for kind in (Counter, OrderedDict) if isinstance(value, kind)), dict)
+        mapping: dict[Any, Any] = kind()
         for key, item in list(value.items()):
             mapping[_convert(key, f"a key of {where}", enclosing)] = _convert(item, f"{where}[{key!r}]", enclosing)
         return mapping
