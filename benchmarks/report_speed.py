@@ -80,12 +80,21 @@ def open_page(browser, path, scheme="light"):
     return page, time.perf_counter() - start
 
 
+def cpu_seconds(page):
+    """What the page's process has used since it started. A busy machine inflates this far less than the clock."""
+    session = page.context.new_cdp_session(page)
+    session.send("Performance.enable")
+    metrics = session.send("Performance.getMetrics")["metrics"]
+    return next(metric["value"] for metric in metrics if metric["name"] == "ProcessTime")
+
+
 def measure(browser, budget, path, screenshots):
     budget.export(path)
-    times = []
+    times, cpu_times = [], []
     for _ in range(OPENINGS):
         page, seconds = open_page(browser, path)
         times.append(seconds)
+        cpu_times.append(cpu_seconds(page))
         nodes = page.locator(".node").count()
         page.close()
     for scheme in ("light", "dark") if screenshots else ():
@@ -99,6 +108,7 @@ def measure(browser, budget, path, screenshots):
         "nodes shown": nodes,
         "MB": path.stat().st_size / 1e6,
         "seconds": statistics.median(times),
+        "CPU seconds": statistics.median(cpu_times),
     }
 
 

@@ -65,6 +65,8 @@ def test_the_verdict_and_the_assumptions_come_first(visit):
     assert "step 2's loss, at log_softmax" in page.text_content(".cause")
     page.click("#assumptions summary")
     assert page.get_by_text("Assumption 8. code-8, model.py:7").is_visible()
+    page.click("#ops summary")
+    assert page.locator("#ops").get_by_text("Something was assumed.").is_visible()
 
 
 def test_the_stretches_of_the_timeline(visit):
@@ -165,7 +167,7 @@ def test_the_breakdowns_unfold(visit):
     assert texts(page, "#by-category .level-1") == ["log_softmax2.00 GiB22%"]
 
     assert texts(page, "#by-module .level-0 .number") == [format_bytes(budget.peak_bytes), "100%"]
-    page.get_by_label("Unfold layers").click()
+    page.get_by_label("Unfold layers", exact=True).click()
     page.get_by_text("12 more…").click()
     layer = sum(nbytes for path, nbytes in budget.by_module.items() if f"{path}.".startswith("model.layers.7."))
     assert texts(page, "#by-module .level-3 .number:not(.muted)") == [format_bytes(layer)] * 20
@@ -195,6 +197,28 @@ def test_a_large_graph_opens_folded_and_unfolds(visit):
     assert nodes(page) == ["ids", "mask", "model", "head", "output"]
     page.select_option("#depth", label="5 (all)")
     assert len(nodes(page, ".op")) == 82
+
+
+def test_a_tensor_that_every_layer_slices_is_not_drawn_across_the_graph(visit):
+    graph = records.Graph(x=records.tensor(4), table=records.tensor(100, 4))
+    last = "x"
+    for n in range(100):
+        row = graph.op(f"row_{n}", "", "getitem", ["table"], records.tensor(4))
+        last = graph.op(f"add_{n}", "", "add", [last, row], records.tensor(4))
+    page = visit(graph.analysis(last))
+
+    named = page.locator(".node", has_text="also reads table").count()
+    assert named > 75
+    assert named + page.locator(".edge").count() == 3 * 100 + 1  # no read is lost
+
+
+def test_a_huge_graph_that_cannot_fold_waits_to_be_asked_for(visit):
+    page = visit(records.chain(2600))
+    assert "2,602 nodes" in page.text_content("#graph-status")
+    assert page.text_content("#filter-count") == "2,600 ops"
+    page.get_by_role("button", name="Draw it").click()
+    page.wait_for_selector("#graph-status", state="hidden", timeout=120_000)
+    assert page.locator(".node").count() == 2602
 
 
 def test_depth_says_how_the_graph_opens(visit):

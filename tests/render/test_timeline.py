@@ -72,6 +72,13 @@ def test_spikes_one_op_wide_among_60_000_are_painted_at_their_height():
     assert len(timeline_svg(budget)) < 20_000
 
 
+def test_the_end_of_a_long_phase_is_not_stretched_over_a_short_one():
+    sizes = [GIB] * 9_998 + [9 * GIB, GIB]
+    *_, spike, short_phase = thin(budget_chart(with_sizes(sizes, 9_999)), range(len(sizes)), 600).columns
+    assert (spike.shown, short_phase.shown) == (9_998, 9_999)
+    assert 1 / 600 <= spike.right - spike.left < 3 / 600
+
+
 def test_the_stack_at_the_peak_reads_true_against_the_axis():
     budget = job()
     root = ElementTree.fromstring(timeline_svg(budget))

@@ -12,11 +12,12 @@ from fxsize.errors import FxsizeError
 from fxsize.render.page.data import page_data
 from fxsize.render.page.holders import live_at_peak
 from fxsize.render.page.plots import plots
-from fxsize.render.page.summary import analysis_summary, budget_summary, text
+from fxsize.render.page.summary import analysis_summary, budget_summary, graph_notes, text
 from fxsize.render.timeline.chart import analysis_chart, budget_chart
 from fxsize.render.timeline.drawing import Plot
 from fxsize.render.timeline.svg import to_svg
 from fxsize.results.analysis import Analysis
+from fxsize.results.base import Note
 from fxsize.results.budget import Budget, Holding
 
 _STYLES = ("theme", "summary", "timeline", "breakdown", "graph", "table")
@@ -47,13 +48,14 @@ def page_html(result: Budget | Analysis, *, depth: int | None = None) -> str:
         chart, held = budget_chart(result), result.held
         title, summary = f"{result.model_name} on {result.device}", budget_summary(result, chart)
         try:
-            analysis, graph_sections = result.analysis, _read("assets", "graph.html")
+            analysis = result.analysis
+            graph_sections = _graph([note for note in analysis.notes if note not in result.notes])
         except FxsizeError as error:
             analysis, graph_sections = None, _no_graph(error)
     else:
         chart, held = analysis_chart(result), live_at_peak(result)
         title, summary = result.model_name, analysis_summary(result, chart)
-        analysis, graph_sections = result, _read("assets", "graph.html")
+        analysis, graph_sections = result, _graph([])
 
     drawn = plots(chart)
     data = page_data(result.model_name, chart, drawn.values(), held, analysis, depth)
@@ -92,6 +94,10 @@ def _plots(drawn: Mapping[str, Plot]) -> str:
         f'<div class="plot" tabindex="0"{" hidden" if number else ""}>{to_svg(plot.drawing)}</div>'
         for number, plot in enumerate(drawn.values())
     )
+
+
+def _graph(notes: Sequence[Note]) -> str:
+    return Template(_read("assets", "graph.html")).substitute(notes=graph_notes(notes))
 
 
 def _no_graph(error: FxsizeError) -> str:

@@ -76,7 +76,7 @@ def _category(
         "bytes": chart.breakdown.get(series.key, 0),
         "holders": [
             {
-                "label": printable(op_in_module(holder.op, holder.module) or "outside any module"),
+                "label": printable(op_in_module(holder.op, holder.module if chart.has_steps else "") or "no module"),
                 "bytes": holder.bytes,
                 "tensors": holder.tensors,
                 "places": sorted({place_of(holding.module, holding.op) for holding in holder.holdings}),

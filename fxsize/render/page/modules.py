@@ -34,12 +34,17 @@ class ModuleTree:
         return [
             {
                 "path": printable(path or self._model_name),
-                "name": printable(path.removeprefix(f"{self._parent_path(path)}.") or self._model_name),
+                "name": printable(self._name(path) or self._model_name),
                 "parent": self._parents[number],
                 "type": printable(self._known[path].type) if path in self._known else "",
             }
             for path, number in self._numbers.items()
         ]
+
+    def _name(self, path: str) -> str:
+        """The name within its parent. A bare index keeps its list's name: "layers.3"."""
+        name = path.removeprefix(f"{self._parent_path(path)}.")
+        return ".".join(path.split(".")[-2:]) if name.isdigit() else name
 
     def _parent_path(self, path: str) -> str:
         return (self._known[path].parent or "") if path in self._known else path.rpartition(".")[0]

@@ -14,6 +14,8 @@ from fxsize.results.analysis import Op
 _KERNELS = {
     "linear": ("addmm", "mm"),
     "matmul": ("mm", "bmm"),
+    "relu": ("threshold",),
+    "softmax": ("safesoftmax",),
     "einsum": ("bmm",),
     "truediv": ("div",),
     "crossentropy": ("logsoftmax", "nllloss", "nllloss2d"),

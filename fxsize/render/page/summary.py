@@ -92,13 +92,23 @@ def _verdict(state: str, answer: str, cause_html: str, figures: Iterable[tuple[s
 
 def _assumptions(settings: Mapping[str, str], notes: Sequence[Note]) -> str:
     job = "".join(f"<div><dt>{text(label(name))}</dt><dd>{text(value)}</dd></div>" for name, value in settings.items())
-    items = [
-        f"<li>{text(' '.join(note.message.split()))} "
-        f"<code>{text(', '.join(filter(None, (note.code, note.location))))}</code></li>"
-        for note in dict.fromkeys(notes)
-    ]
+    items = _note_items(notes)
     shown, rest = items[:_MOST_OPEN_NOTES], items[_MOST_OPEN_NOTES:]
     listed = f'<ul class="notes">{"".join(shown)}</ul>' if shown else ""
     if rest:
         listed += f'<details><summary>{len(rest)} more</summary><ul class="notes">{"".join(rest)}</ul></details>'
     return f'<section id="assumptions"><h2>Assumptions</h2><dl class="settings">{job}</dl>{listed}</section>'
+
+
+def graph_notes(notes: Sequence[Note]) -> str:
+    """The assumptions of a budget's analysis, which bear on its graph and op table alone."""
+    items = "".join(_note_items(notes))
+    return items and f'<details><summary>Assumptions of the graph</summary><ul class="notes">{items}</ul></details>'
+
+
+def _note_items(notes: Sequence[Note]) -> list[str]:
+    return [
+        f"<li>{text(' '.join(note.message.split()))} "
+        f"<code>{text(', '.join(filter(None, (note.code, note.location))))}</code></li>"
+        for note in dict.fromkeys(notes)
+    ]

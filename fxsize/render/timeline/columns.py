@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from math import sqrt
 
 from fxsize.render.timeline.chart import Chart
@@ -48,16 +48,25 @@ def thin(chart: Chart, window: range, resolution: int) -> Columns:
     """At most `resolution` + 1 columns for the points in `window`. None is lower than a point that it covers."""
     points = chart.points
     bands, edges = _place(chart, window)
-    columns: list[Column] = []
-    first = window.start
-    for stop in range(window.start + 1, window.stop + 1):
-        left, right = edges[first - window.start], edges[stop - window.start]
-        if right - left >= 1 / resolution or stop == window.stop:
-            covered = range(first, stop)
-            shown = max(covered, key=lambda i: (points[i].allocated_bytes, i == chart.peak_index))
-            columns.append(Column(first, stop, shown, max(points[i].reserved_bytes for i in covered), left, right))
-            first = stop
+    columns = []
+    for start, end in pairwise(_cuts(edges, 1 / resolution)):
+        covered = window[start:end]
+        shown = max(covered, key=lambda i: (points[i].allocated_bytes, i == chart.peak_index))
+        reserved = max(points[i].reserved_bytes for i in covered)
+        columns.append(Column(covered.start, covered.stop, shown, reserved, edges[start], edges[end]))
     return Columns(bands, columns)
+
+
+def _cuts(edges: Sequence[float], width: float) -> list[int]:
+    """Which edges to keep, so that they lie at least `width` apart."""
+    cuts, last = [0], len(edges) - 1
+    for edge in range(1, last + 1):
+        if edges[edge] - edges[cuts[-1]] >= width:
+            cuts.append(edge)
+        elif edge == last or edges[edge + 1] - edges[edge] >= width:
+            # A sliver joins the column before it. In the wide one that follows, its height would be stretched.
+            cuts[max(len(cuts) - 1, 1) :] = [edge]
+    return cuts
 
 
 def _place(chart: Chart, window: range) -> tuple[list[Band], list[float]]:

@@ -56,6 +56,7 @@ def draw_plot(chart: Chart, window: range, top: float = 0) -> Plot:
         *_levels(chart, frame, placed),
         *(step_brackets(frame, placed.bands) if chart.has_steps else ()),
         *_peak(chart, frame, placed),
+        *_cross(chart, frame, placed),
         *legend.legend(chart, frame),
         *(
             Label(frame.left, first_caption + 16 * number, shorten(text, WIDTH - _MARGIN - frame.left, 11), "muted", 11)
@@ -105,12 +106,17 @@ def _levels(chart: Chart, frame: Frame, placed: Columns) -> Iterator[Shape]:
         return
     y = frame.y(chart.limit_bytes)
     yield Line([(frame.left, y), (frame.right, y)], "ink", 1.5, dashed=True)
-    failure = placed.middle_of(chart.out_of_memory_index)
-    if failure is not None:
-        x = frame.x(failure)
-        yield _disc(x, y, 9, "ink")
-        yield Line([(x - 4, y - 4), (x + 4, y + 4)], "paper", 2)
-        yield Line([(x - 4, y + 4), (x + 4, y - 4)], "paper", 2)
+
+
+def _cross(chart: Chart, frame: Frame, placed: Columns) -> Iterator[Shape]:
+    """Where memory runs out."""
+    middle = placed.middle_of(chart.out_of_memory_index)
+    if middle is None or chart.limit_bytes is None:
+        return
+    x, y = frame.x(middle), frame.y(chart.limit_bytes)
+    yield _disc(x, y, 7, "ink")
+    yield Line([(x - 3, y - 3), (x + 3, y + 3)], "paper", 1.6)
+    yield Line([(x - 3, y + 3), (x + 3, y - 3)], "paper", 1.6)
 
 
 def _peak(chart: Chart, frame: Frame, placed: Columns) -> Iterator[Shape]:
@@ -120,8 +126,10 @@ def _peak(chart: Chart, frame: Frame, placed: Columns) -> Iterator[Shape]:
         return
     x, y = frame.x(middle), frame.y(chart.peak_bytes)
     yield Line([(x, frame.top - 8), (x, y)], "muted", 0.6)
-    yield _disc(x, y, 5, "paper")
-    yield _disc(x, y, 3.5, "ink")
+    crossed = chart.out_of_memory_index == chart.peak_index and abs(y - frame.y(chart.limit_bytes or 0)) < 12
+    if not crossed:
+        yield _disc(x, y, 5, "paper")
+        yield _disc(x, y, 3.5, "ink")
 
     size = f"Peak {format_bytes(chart.peak_bytes)}"
     size_width = text_width(size, 13, bold=True)

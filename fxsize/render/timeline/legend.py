@@ -11,7 +11,7 @@ from fxsize.units import format_bytes
 
 WIDTH = 296
 ROW_HEIGHT = 19
-_NAME_WIDTH = 112
+_NAME_WIDTH = 114
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def _row(entry: _Entry, x: float, y: float, peak_bytes: int) -> Iterator[Shape]:
     paint = "ink" if entry.nbytes else "muted"
     name = shorten(entry.name, _NAME_WIDTH, 12, entry.strong)
     yield Label(x + (42 if entry.color else 27), y + 4, name, paint, bold=entry.strong)
-    yield Label(x + 230, y + 4, format_bytes(entry.nbytes), paint, anchor="end", bold=entry.strong)
+    yield Label(x + 227, y + 4, format_bytes(entry.nbytes), paint, anchor="end", bold=entry.strong)
     if entry.color and entry.nbytes:
         yield Label(x + 266, y + 4, share(entry.nbytes, peak_bytes), "muted", 11, "end")
 

@@ -57,7 +57,7 @@ function toggleOf(opened, item, draw) {
 
 function startCategories() {
   const ranked = categories.filter((category) => category.bytes).sort((a, b) => b.bytes - a.bytes);
-  const opened = new Set(ranked.slice(0, 1));
+  const opened = new Set(ranked.filter((category, rank) => !rank || 3 * category.bytes >= data.peakBytes));
 
   function* rows(category, rank) {
     const only = (bytes) => categories.map((other) => (other === category ? bytes : 0));

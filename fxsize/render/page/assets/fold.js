@@ -2,6 +2,7 @@
 
 const MOST_NODES = 60; // in the view that opens by default
 const MOST_READERS = 4; // a tensor read by more nodes, such as a mask, is named on them and not drawn to them
+const FAR = 40; // nodes apart, in the order in which they run
 
 const deepest = largest(ops.map((op) => op.box.lineage.length));
 const openTo = (depth) => new Set(modules.filter((module) => module.lineage.length <= depth));
@@ -46,8 +47,9 @@ function foldGraph(open) {
   for (const from of nodes.values()) if (!isShared(from)) for (const to of from.readers) fed.add(to);
   for (const from of nodes.values()) {
     [...from.readers].forEach((to, number) => {
-      // Every node keeps an edge in and an edge out, so that none floats away from its place.
-      if (isShared(from) && number > 0 && fed.has(to)) return to.stubs.push(from);
+      // Every node keeps some edge, so that none floats away. Long edges are what makes a layout slow.
+      const isAnchored = fed.has(to) || (to.id - from.id > FAR && to.readers.size > 0);
+      if (isShared(from) && number > 0 && isAnchored) return to.stubs.push(from);
       edges.push({ from, to });
       fed.add(to);
     });

@@ -1,11 +1,11 @@
 // How nodes, boxes and edges look.
 
 const MEASURES = {
-  held: { name: "held at the peak", format: formatBytes },
+  held: { name: "held at the peak", format: (bytes) => `${formatBytes(bytes)} held` },
   allocated: { name: "allocated", format: formatBytes },
-  params: { name: "parameters", format: formatCount },
+  params: { name: "parameters", format: (count) => counted(count, "parameter") },
 };
-const WIDEST_TEXT = 300;
+const WIDEST_TEXT = 380;
 const LINE_HEIGHT = 15;
 const FOLD_BUTTON = 22;
 
@@ -32,6 +32,7 @@ function shortened(text, isTitle) {
 }
 
 const nameOf = ({ kind, item }) => (kind === "op" ? item.label : item.name);
+const stubName = (node) => (node.kind === "op" && node.box.parent ? `${node.box.name}.${nameOf(node)}` : nameOf(node));
 const joined = (...parts) => parts.filter(Boolean).join(" · ");
 
 // Gives each node its lines of text and its size.
@@ -47,7 +48,7 @@ function writeNodes(nodes, measure) {
     const lines = [
       `${node.isPeak ? "▲ " : ""}${isLive ? "◆ " : ""}${joined(nameOf(node), type)}`,
       joined(item.shape ?? node.shape, node.value && MEASURES[measure].format(node.value)),
-      node.stubs.length && `also reads ${node.stubs.map(nameOf).join(", ")}`,
+      node.stubs.length && `also reads ${[...new Set(node.stubs.map(stubName))].join(", ")}`,
     ];
     node.lines = lines.filter(Boolean).map((line, number) => shortened(line, number === 0));
     const textWidth = largest(node.lines.map((line, number) => widthOf(line, number === 0)));

@@ -1,5 +1,7 @@
 // The graph's controls: folding, shading and search.
 
+const HUGE_GRAPH = 2500; // nodes; laying out more can hold the page up for long, so the reader is asked first
+
 async function startGraph() {
   const status = byId("graph-status");
   const report = (message) => Object.assign(status, { textContent: message, hidden: !message });
@@ -21,9 +23,14 @@ async function startGraph() {
   let found = [];
   let visited = -1;
 
-  async function redraw() {
+  async function redraw(evenIfHuge = false) {
     const measure = measureChoice.value;
     const graph = foldGraph(open);
+    if (graph.nodes.length > HUGE_GRAPH && !evenIfHuge) {
+      report(`This view has ${counted(graph.nodes.length, "node")}, which may take minutes to lay out. `);
+      status.append(html("button", { onclick: () => redraw(true).then(showBest) }, "Draw it"));
+      return;
+    }
     if (graph.nodes.length > LARGE_GRAPH) {
       report(`Laying out ${counted(graph.nodes.length, "node")}…`);
       await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));

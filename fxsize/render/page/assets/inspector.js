@@ -66,7 +66,7 @@ function moduleDetails(module) {
     facts({
       Type: module.type,
       Ops: formatCount(module.ops.length),
-      Allocated: formatBytes(module.allocated),
+      "Ops allocate": formatBytes(module.allocated),
       Parameters: formatCount(module.params),
     }),
     held.length &&

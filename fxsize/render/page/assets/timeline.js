@@ -58,7 +58,7 @@ function startPlot(element, { top, bottom, columns: packed, runs }) {
   onSelection(() => {
     const boxes = markedStretches(columns, runs).flatMap(({ left, right }) => [
       svg("rect", { class: "wash", x: left, y: top, width: right - left, height: bottom - top }),
-      svg("rect", { class: "tick", x: left - 1, y: bottom - 1, width: right - left + 2, height: 6 }),
+      svg("rect", { class: "tick", x: left - 1, y: bottom + 1, width: right - left + 2, height: 4 }),
     ]);
     setChildren(marks, boxes);
   });
