@@ -129,7 +129,7 @@ def add_output_flags(parser: argparse.ArgumentParser, formats: str | None, *, ch
         add("-o", "--out", metavar="FILE", action="append", default=[], help=f"also write {formats}; repeats")
     if check:
         add("--check", action="store_true", help=f"exit with 3 {check}")
-    add("--debug", action="store_true", default=argparse.SUPPRESS, help="show the traceback of an error")
+    add("--debug", action="store_true", help="show the traceback of an error")
     return add
 
 

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from fxsize import __version__
-from fxsize.cli.commands import budget, cards, checkpoint, generate, measure, ops, report
+from fxsize.cli.commands import budget, cards, checkpoint, compare, generate, measure, ops, report
 from fxsize.cli.output import FAILED, INTERRUPTED, PIPE_CLOSED, stdout_to_stderr, write
 from fxsize.errors import FxsizeError
 
-_COMMANDS = (ops, budget, measure, generate, cards, checkpoint, report)
+_COMMANDS = (ops, budget, measure, compare, generate, cards, checkpoint, report)
 
 _EPILOG = """\
 examples:
@@ -62,18 +62,19 @@ def _suggestion(word: str, known: Sequence[str]) -> str:
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser, commands = build_parser()
     name = next((word for word in argv if not word.startswith("-")), None)
-    if name is not None and name not in commands:
-        hint = f" Did you mean `fxsize budget {name}`?" if ":" in name else _suggestion(name, list(commands))
-        parser.error(f"unknown command {name!r}.{hint} Choose from: {', '.join(commands)}.")
-    options, unknown = parser.parse_known_args(argv)
-    if unknown:
-        command = commands.get(options.command, parser)
-        flags = [flag for action in command._actions for flag in action.option_strings]
-        hint = _suggestion(unknown[0].partition("=")[0], flags) if unknown[0].startswith("-") else ""
-        command.error(f"unknown arguments: {' '.join(unknown)}.{hint}")
-    if options.command is None:
+    if name is None:
+        parser.parse_args(argv)  # --help and --version end here
         parser.print_help(sys.stderr)
         raise SystemExit(2)
+    if name not in commands:
+        hint = f" Did you mean `fxsize budget {name}`?" if ":" in name else _suggestion(name, list(commands))
+        parser.error(f"unknown command {name!r}.{hint} Choose from: {', '.join(commands)}.")
+    position, command = argv.index(name), commands[name]
+    options, unknown = command.parse_known_intermixed_args(argv[:position] + argv[position + 1 :])
+    if unknown:
+        flags = [flag for action in command._actions for flag in action.option_strings]
+        hints = [_suggestion(word.partition("=")[0], flags) for word in unknown if word.startswith("-")]
+        command.error(f"unknown arguments: {' '.join(unknown)}.{''.join(hints[:1])}")
     return options
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,9 @@ def read_config(source: str, *, revision: str | None = None, trust_remote_code: 
     try:
         if remote and trust_remote_code:
             return transformers.AutoConfig.from_pretrained(home, revision=revision, trust_remote_code=True)
-        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+        with tempfile.TemporaryDirectory() as folder:  # transformers reads plain UTF-8 alone
+            Path(folder, "config.json").write_text(json.dumps(data), encoding="utf-8")
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise OptionError(f"transformers refuses the configuration of {source}: {_one_line(error)}") from error
     config.name_or_path = home
