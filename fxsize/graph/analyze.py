@@ -12,10 +12,10 @@ from torch import nn
 from fxsize.cards.target import Target, resolve_target
 from fxsize.errors import FxsizeError, ModelError, OptionError, unknown_name
 from fxsize.graph import notes, runs
-from fxsize.graph.builder import make_graph_module
 from fxsize.graph.checking import trace_symbolically
 from fxsize.graph.concrete import ConcreteTracer, Obstacle, Traced
 from fxsize.graph.liveness import with_liveness
+from fxsize.graph.module import make_graph_module
 from fxsize.internals.kernels import plain_torch
 from fxsize.prepare.structures import Copier
 from fxsize.prepare.subject import Subject
@@ -97,18 +97,24 @@ def _on_real_tensors(subject: Subject, device: torch.device, tracer: str) -> Ana
     return _analysis(subject, runs.real(subject, device), tracer, notes.ran_for_real(device), is_real=True)
 
 
+def _drop_weights(traced: Traced) -> None:
+    with torch.inference_mode(False), plain_torch():
+        traced.held.update(Copier(TensorCopies(META, lambda new, old: None))(traced.held))
+
+
 def _analysis(subject: Subject, run: runs.Runner, tracer: str, device_note: Note, is_real: bool = False) -> Analysis:
     """The model's own forward always runs: it gives what autograd saves, and is what a symbolic graph must equal."""
     concrete, run_notes = run(lambda instance: ConcreteTracer(subject, instance).trace())
+    if is_real:
+        _drop_weights(concrete.traced)
     symbolic: Traced | Obstacle | None = None
     if tracer != "concrete":
         symbolic = concrete.obstacle or run(functools.partial(trace_symbolically, subject, concrete.traced.rows))[0]
     if tracer == "symbolic" and isinstance(symbolic, Obstacle):
         raise notes.symbolic_failure(symbolic)
     traced = symbolic if isinstance(symbolic, Traced) else concrete.traced
-    with torch.inference_mode(False), plain_torch():
-        held = Copier(TensorCopies(META, lambda new, old: None))(traced.held) if is_real else traced.held
-        graph_module = make_graph_module(traced.graph, held, subject.name, subject.model.training)
+    if is_real and traced is symbolic:
+        _drop_weights(traced)
     rows, weights = traced.rows, concrete.weights
     ops, peak = with_liveness(rows.ops, rows.lifetimes)
     return Analysis(
@@ -136,5 +142,5 @@ def _analysis(subject: Subject, run: runs.Runner, tracer: str, device_note: Note
             *notes.about_flops(rows),
             device_note,
         ),
-        _graph_module=graph_module,
+        _graph_module=make_graph_module(traced.graph, traced.held, subject.name, subject.model.training),
     )

@@ -1,4 +1,4 @@
-"""Writing an fx graph and its module. Both tracers write theirs through this, so the two have the same form."""
+"""Writing an fx graph. Both tracers write theirs through this, so the two have the same form."""
 
 import keyword
 import operator
@@ -13,7 +13,7 @@ from fxsize.errors import FxsizeError
 from fxsize.graph import runtime
 from fxsize.graph.calls import function_name
 from fxsize.internals.private import factory_functions
-from fxsize.internals.tracing import LazyGraphModule, own_weights
+from fxsize.internals.tracing import own_weights
 from fxsize.prepare.structures import Copier, find, members
 from fxsize.prepare.subject import Instance
 
@@ -177,23 +177,3 @@ class GraphBuilder:
 
 def _is_factory(target: Any, args: Sequence[Any]) -> bool:
     return target in factory_functions() and not any(isinstance(arg, torch.Tensor) for arg in args)
-
-
-def make_graph_module(graph: fx.Graph, held: dict[str, Any], name: str, training: bool) -> fx.GraphModule:
-    root = LazyGraphModule(nn.Module(), fx.Graph(), name if name.isidentifier() else "GraphModule")
-    root.training = training
-    for target in sorted(held, key=lambda target: target.count(".")):
-        *parents, last = target.split(".")
-        owner, value = root, held[target]
-        for parent in parents:
-            if not isinstance(getattr(owner, parent, None), nn.Module):
-                owner.add_module(parent, nn.Module())
-            owner = getattr(owner, parent)
-        if hasattr(owner, last):  # a weight of a layer that is held whole
-            continue
-        if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter):
-            owner.register_buffer(last, value)
-        else:
-            setattr(owner, last, value)
-    root.graph = graph
-    return root

@@ -6,8 +6,9 @@ from typing import Any
 from torch import fx
 
 from fxsize.errors import FxsizeError
-from fxsize.graph.builder import LOCATION, make_graph_module
+from fxsize.graph.builder import LOCATION
 from fxsize.graph.concrete import Obstacle, Traced
+from fxsize.graph.module import make_graph_module
 from fxsize.graph.rows import Rows
 from fxsize.graph.shapes import RowProp
 from fxsize.graph.symbolic import SymbolicTracer

@@ -1,6 +1,7 @@
 """What an analysis says about itself."""
 
 import linecache
+import re
 from collections.abc import Iterator
 
 import torch
@@ -12,6 +13,9 @@ from fxsize.graph.rows import Rows
 from fxsize.graph.weights import WeightCounts
 from fxsize.results.base import Note
 from fxsize.units import format_bytes
+
+# Operators that multiply matrices: grouped, sparse and quantized ones, and a few more that have no formula.
+_PRODUCT = re.compile(r"\w*mm|(add)?mv|_trilinear|(q?linear|matmul|(deform_)?conv(\dd|_)|quantized_(lstm|gru))\w*")
 
 CPU_KERNELS = Note(
     "kernels-of-cpu",
@@ -67,10 +71,17 @@ def about_weights(weights: WeightCounts) -> Iterator[Note]:
 
 def about_flops(rows: Rows) -> Iterator[Note]:
     """An op that only makes views does no arithmetic, and is not named."""
-    kinds = {op.target for op, ran in zip(rows.ops, rows.operators, strict=True) if op.flops is None and ran}
+    uncounted = [(op.target, ran) for op, ran in zip(rows.ops, rows.operators, strict=True) if op.flops is None and ran]
+    kinds = {target for target, _ in uncounted}
     if kinds:
         yield Note(
             "no-flop-formula",
             "FLOPs are those of matrix products, convolutions and attention. Torch has no formula for these kinds of "
             f"op, which are left out: {', '.join(sorted(kinds, key=str.lower))}.",
+        )
+    if products := {target for target, ran in uncounted if any(map(_PRODUCT.fullmatch, ran))}:
+        yield Note(
+            "flops-too-low",
+            f"The total leaves out products that may be much of the work: {', '.join(sorted(products))}. "
+            "torch.utils.flop_counter.register_flop_formula gives an operator a formula.",
         )

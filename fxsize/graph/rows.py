@@ -1,5 +1,6 @@
 """Turning calls into rows. Shape propagation and the concrete tracer both report theirs here."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -53,7 +54,7 @@ def operands_of(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tenso
 
 
 class Rows:
-    """Holds no tensor, so that the run frees what it would have freed."""
+    """Holds no activation, so that the run frees what it would have freed."""
 
     def __init__(self, instance: Instance, input_names: Sequence[str], weights: Iterable[torch.Tensor]) -> None:
         self.ops: list[Op] = []
@@ -64,7 +65,9 @@ class Rows:
         self._edges: ByIdentity[Edge] = ByIdentity()
         self._lifetimes: ByIdentity[Lifetime] = ByIdentity()
         self._metadata: dict[tuple[Any, ...], Any] = {}
-        self._uncounted = {id(parameter): parameter for parameter in instance.model.parameters()}
+        self._model = instance.model
+        self._known = {id(parameter): parameter for parameter in instance.model.parameters()}
+        self._uncounted = set(self._known)
         arguments = [*zip(input_names, instance.args, strict=True), *instance.kwargs.items()]
         for (position, *keys), tensor in find([value for _, value in arguments]):
             given = GraphInput(".".join(map(str, (arguments[position][0], *keys))), describe(tensor))
@@ -126,7 +129,7 @@ class Rows:
         index, operands = len(self.ops), operands_of(args, kwargs)
         edges = [edge for operand in operands if (edge := self._read(operand, index)) is not None]
         weights = operands if leaf is None else (*leaf.parameters(), *operands)
-        counted = [weight for weight in weights if self._uncounted.pop(id(weight), None) is not None]
+        counted = [weight for weight in weights if self._is_first_read(weight)]
         # In a simulation, a view of a real tensor is made of its twin, which is no new memory.
         is_of_twin = not work.operators and made[0].is_meta and any(not operand.is_meta for operand in operands)
         allocated = 0 if is_of_twin else sum(self._allocate(tensor, index) for tensor in made)
@@ -155,7 +158,30 @@ class Rows:
             )
         )
 
+    def _is_first_read(self, weight: torch.Tensor) -> bool:
+        if id(weight) not in self._uncounted or nn.parameter.is_lazy(weight):
+            return False
+        self._uncounted.remove(id(weight))
+        return True
+
+    def _take_out_new_parameters(self) -> None:
+        """A model may make parameters in its first call. They are no activations of the ops that made them."""
+        for parameter in self._model.parameters():
+            for storage in storages_of(parameter):
+                lifetime = self._lifetimes.get(storage)
+                if lifetime is not None and lifetime.nbytes:
+                    op, count = self.ops[lifetime.first], parameter.numel() * (id(parameter) not in self._known)
+                    self.ops[lifetime.first] = dataclasses.replace(
+                        op,
+                        allocated_bytes=op.allocated_bytes - lifetime.nbytes,
+                        params=op.params + count,
+                        trainable_params=op.trainable_params + count * parameter.requires_grad,
+                    )
+                    lifetime.nbytes = 0
+
     def finish(self, output: Any) -> None:
         """What the model returns lives to the end."""
+        self._take_out_new_parameters()
         edges = (self._read(tensor, len(self.ops) - 1) for tensor in tensors_in(output))
         self.outputs = [edge for edge in edges if edge is not None]
+        del self._model, self._known  # a real copy's weights can go

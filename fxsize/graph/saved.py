@@ -47,7 +47,7 @@ class SavedTensors:
             yield
 
     def nbytes(self, output: Any, weights: Iterable[torch.Tensor], is_traced: Callable[[torch.Tensor], bool]) -> int:
-        """What a backward pass from `output` would need. Each storage counts once, and those of `weights` not at all."""
+        """What a backward pass from `output` needs. Each storage counts once, and those of `weights` not at all."""
         tensors = [*(saved.tensor for saved in self._saved), *filter(is_traced, _kept_on_contexts(output))]
         storages = {id(storage): storage for tensor in tensors for storage in storages_of(tensor)}
         for weight in weights:

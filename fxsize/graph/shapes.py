@@ -9,9 +9,14 @@ from torch.fx.passes.shape_prop import ShapeProp
 
 from fxsize.graph import runtime
 from fxsize.graph.builder import MODULE
+from fxsize.graph.calls import BINARY_OPERATORS
 from fxsize.graph.operators import OperatorWatch, Work
 from fxsize.graph.rows import Rows
 from fxsize.prepare.structures import tensors_in
+
+_OUT_OF_PLACE: dict[Any, Any] = {
+    getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__") for name in BINARY_OPERATORS
+}
 
 
 class RowProp(ShapeProp):
@@ -36,6 +41,8 @@ class RowProp(ShapeProp):
         args, kwargs = self.fetch_args_kwargs_from_env(n)
         work = self._watch.work = Work()
         result = getattr(self, n.op)(n.target, args, kwargs)
+        if n.target in _OUT_OF_PLACE and isinstance(args[0], (int, float, tuple)):
+            n.target = _OUT_OF_PLACE[n.target]  # fx writes `size += 1`, which would change that size for later nodes
         with self._watch.aside():
             self._rows.annotate(n, result)
             if MODULE in n.meta and not _only_selects(n, args) and (made := tensors_in(result)):

@@ -48,7 +48,7 @@ def count_weights(instance: Instance, others: list[torch.Tensor], packed_bytes: 
     registered = [*parameters, *instance.model.buffers()]
     param_bytes, registered_bytes = storage_bytes(parameters), storage_bytes(registered)
     return WeightCounts(
-        _module_infos(instance.modules, set(map(id, parameters))),
+        _module_infos({**instance.modules, **dict(instance.model.named_modules())}, set(map(id, parameters))),
         param_bytes,
         registered_bytes - param_bytes,
         storage_bytes(registered + others) - registered_bytes + packed_bytes,

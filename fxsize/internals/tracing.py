@@ -16,6 +16,7 @@ from fxsize.internals.private import require
 
 # A GraphModule that writes its code when first asked. Torch keeps all code that fx compiles until the process ends.
 LazyGraphModule = require("torch.fx._lazy_graph_module:_LazyGraphModule")
+qualified_name = require("torch.fx.node:_get_qualified_name")
 tensor_metadata = require("torch.fx.passes.shape_prop:_extract_tensor_metadata")
 transform_level = require("torch._C._functorch:maybe_current_level")  # None outside vmap, grad and their kin
 

@@ -5,7 +5,7 @@ import copy
 
 import pytest
 import torch
-from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -18,22 +18,22 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 BUILDERS = {**CASES, **ZOO}
 NAMES = [*CASES, *(pytest.param(name, marks=pytest.mark.zoo) for name in ZOO)]
-# They sample proposals at random, so the number of rows that reach their box heads differs from run to run.
-DETECTORS = ("detector", "tv_fasterrcnn")
 
 
 def on_meta(value):
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), value)
 
 
-def flops_on_meta(model, args, kwargs):
-    """None where the model does not run on plain meta tensors."""
+def counted_flops(model, args, kwargs):
+    """On meta where the model runs there. On the CPU torch counts fused attention as zero, so that is switched off."""
+    counter = FlopCounterMode(display=False)
     try:
-        model = copy.deepcopy(model).to("meta").train()
-        with FlopCounterMode(display=False) as counter:
-            model(*on_meta(args), **on_meta(kwargs))
+        weightless = copy.deepcopy(model).to("meta").train()
+        with counter:
+            weightless(*on_meta(args), **on_meta(kwargs))
     except Exception:
-        return None
+        with counter, sdpa_kernel(SDPBackend.MATH):
+            model.train()(*args, **kwargs)
     return counter.get_total_flops()
 
 
@@ -51,9 +51,7 @@ def test_case(name):
         assert op.name not in known and all(edge.source in known for edge in op.inputs)
         known.add(op.name)
 
-    flops = flops_on_meta(model, args, kwargs)
-    print("FLOPS", name, flops)
-    assert flops is None or analysis.total_flops == flops
+    assert analysis.total_flops == counted_flops(model, args, kwargs)
 
     calls = collections.Counter(layers_that_run(model, args, kwargs))
     rows = collections.Counter((op.module, op.shape) for op in analysis.ops if op.call == "module" or op.flops)

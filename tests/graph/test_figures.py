@@ -251,3 +251,43 @@ def test_a_budget_carries_the_analysis_for_its_device():
 
     budget = fxsize.budget(Mnist(), (torch.ones(IMAGE), torch.zeros(1, dtype=torch.long)), step=step, device="cpu")
     assert budget.analysis.ops == fxsize.analyze(Mnist(), IMAGE).ops
+
+
+class LazyScale(nn.modules.lazy.LazyModuleMixin, nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.UninitializedParameter()
+
+    def initialize_parameters(self, x):
+        self.scale.materialize((1000, x.size(-1)))
+        nn.init.ones_(self.scale)
+
+    def forward(self, x):
+        return x * self.scale[0]
+
+
+def build_on_first_call(self, x):
+    if not hasattr(self, "layer"):
+        self.layer = nn.Linear(x.size(-1), 1000, bias=False)
+    return x * self.layer.weight[0]
+
+
+@pytest.mark.parametrize("model", [LazyScale(), Forward(build_on_first_call)], ids=["lazy", "built"])
+def test_parameters_made_in_the_first_call_are_not_activations(model):
+    analysis = fxsize.analyze(model, (2, 4))
+    assert analysis.total_params == sum(op.params for op in analysis.ops) == 4000
+    assert (analysis.param_bytes, analysis.peak_activation_bytes) == (16_000, 32)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_products_without_a_formula_get_a_note_of_their_own():
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(8, 8), nn.ReLU()), {nn.Linear})
+    analysis = fxsize.analyze(model, (2, 8))
+    assert [(op.target, op.shape, op.flops) for op in analysis.ops] == [
+        ("Linear", (2, 8), None),
+        ("ReLU", (2, 8), None),
+    ]
+    assert "much of the work: Linear. " in notes(analysis)["flops-too-low"].message
+    assert analysis.other_weight_bytes >= 64 + 32
+    resize = Forward(lambda self, x: F.interpolate(x, scale_factor=2, mode="linear"))
+    assert "flops-too-low" not in notes(fxsize.analyze(resize, (1, 2, 8)))

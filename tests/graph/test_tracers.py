@@ -357,3 +357,13 @@ def test_analyses_in_two_threads_are_both_right():
     for thread in threads:
         thread.join()
     assert [(analysis.tracer, sizes(analysis)) for analysis in found] == [("symbolic", expected)] * 10
+
+
+def test_adding_to_a_size_leaves_the_size_alone():
+    def forward(self, x):
+        rows = more = x.size(0)
+        more += 1
+        return x.new_ones((more, rows))
+
+    analysis = fxsize.analyze(Forward(forward), (3,), tracer="symbolic")
+    assert analysis.graph_module(torch.ones(3)).shape == (4, 3)
