@@ -5,7 +5,7 @@ The CPU projects the whole input at once, where meta tensors project it step by 
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,18 +16,19 @@ from fxsize.internals.kernels import plain_torch
 
 Tensor = torch.Tensor
 State = tuple[Tensor, ...]
-Cell = Callable[[Tensor, Tensor, State], State]  # the projected input, the projected hidden state, the state
+Projection = Callable[[], Tensor]  # of the hidden state
+Cell = Callable[[Tensor, Projection, State], State]
 
 
-def _gru(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    inputs, hiddens = from_input.unsafe_chunk(3, 1), from_hidden.unsafe_chunk(3, 1)
+def _gru(from_input: Tensor, from_hidden: Projection, state: State) -> State:
+    inputs, hiddens = from_input.unsafe_chunk(3, 1), from_hidden().unsafe_chunk(3, 1)
     reset, update = hiddens[0].add_(inputs[0]).sigmoid_(), hiddens[1].add_(inputs[1]).sigmoid_()
     candidate = inputs[2].add(hiddens[2].mul_(reset)).tanh_()
     return ((state[0] - candidate).mul_(update).add_(candidate),)
 
 
-def _lstm(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    keep, forget, candidate, output = from_hidden.add_(from_input).unsafe_chunk(4, 1)
+def _lstm(from_input: Tensor, from_hidden: Projection, state: State) -> State:
+    keep, forget, candidate, output = from_hidden().add_(from_input).unsafe_chunk(4, 1)
     keep, forget, candidate, output = keep.sigmoid_(), forget.sigmoid_(), candidate.tanh_(), output.sigmoid_()
     cell = (forget * state[1]).add_(keep * candidate)
     return output * cell.tanh(), cell
@@ -36,8 +37,8 @@ def _lstm(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
 _CELLS: dict[str, Cell] = {
     "gru": _gru,
     "lstm": _lstm,
-    "rnn_tanh": lambda from_input, from_hidden, state: (from_hidden.add_(from_input).tanh(),),
-    "rnn_relu": lambda from_input, from_hidden, state: (from_hidden.add_(from_input).relu(),),
+    "rnn_tanh": lambda from_input, from_hidden, state: (from_hidden().add_(from_input).tanh(),),
+    "rnn_relu": lambda from_input, from_hidden, state: (from_hidden().add_(from_input).relu(),),
 }
 
 
@@ -47,14 +48,14 @@ def _direction(
     """One layer in one direction. `sizes` is the batch at each step of a packed input."""
     input_bias, hidden_bias = weights[2:4] if len(weights) >= 4 else (None, None)
     projected = F.linear(input, weights[0], input_bias)
-    steps: Sequence[Tensor]
+    order = -1 if is_reversed else 1
+    steps: Iterable[Tensor]
     if sizes is None:
-        steps = projected.unbind(0)
-    else:
-        starts = itertools.accumulate(sizes, initial=0)
-        steps = [projected.narrow(0, start, size) for start, size in zip(starts, sizes, strict=False)]
-    steps = steps[::-1] if is_reversed else steps
-    state = tuple(part[: len(steps[0])] for part in first) if sizes and is_reversed else first
+        steps = projected.unbind(0)[::order]
+    else:  # sliced one at a time, as the order of autograd's nodes decides when gradients are freed
+        spans = list(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))[::order]
+        steps = (projected.narrow(0, start, size) for start, size in spans)
+    state = tuple(part[: sizes[-1]] for part in first) if sizes and is_reversed else first
     outputs, finished = [], []
     for step in steps:
         had, has = len(state[0]), len(step)
@@ -63,13 +64,13 @@ def _direction(
             state = tuple(part[:has] for part in state)
         elif has > had:
             state = tuple(torch.cat([part, start[had:has]]) for part, start in zip(state, first, strict=True))
-        state = cell(step, F.linear(state[0], weights[1], hidden_bias), state)
+        state = cell(step, functools.partial(F.linear, state[0], weights[1], hidden_bias), state)
         if len(weights) % 2:  # an LSTM's projection
             state = (state[0] @ weights[-1].t(), *state[1:])
         outputs.append(state[0])
     if sizes and not is_reversed:
         state = tuple(torch.cat(parts) for parts in zip(state, *reversed(finished), strict=True))
-    outputs = outputs[::-1] if is_reversed else outputs
+    outputs = outputs[::order]
     return (torch.stack(outputs) if sizes is None else torch.cat(outputs)), state
 
 
@@ -104,7 +105,7 @@ def _layers(
 def unrolled(name: str, device: Device, input: Tensor, *arguments: Any) -> Any:
     *arguments_but_layout, batch_first = arguments
     output, *state = _layers(_CELLS[name], input.transpose(0, 1) if batch_first else input, None, *arguments_but_layout)
-    return output.transpose(0, 1) if batch_first else output, *state
+    return output.transpose_(0, 1) if batch_first else output, *state
 
 
 def _packed(name: str, device: Device, data: Tensor, batch_sizes: Tensor, *arguments: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fxsize.devices.kernels.cpu_recurrent import unrolled
 from fxsize.devices.rules import Call, Device, Scratch, choice, outputs, scratch
 from fxsize.devices.sizes import FP32_BYTES, copy_bytes, dense_bytes
 from fxsize.internals.card_kernels import onednn_supports
@@ -40,9 +41,13 @@ def onednn_lstm(
     batch_first: bool,
 ) -> Any:
     has_projection = state[0].size(2) != state[1].size(2)
-    if has_projection or not (input.is_meta and input.numel() and _is_on_onednn(input.dtype)):
+    if not (input.is_meta and input.numel()):
         return NotImplemented
-    first = flow = (input.transpose(0, 1) if batch_first else input).contiguous()
+    if has_projection or not _is_on_onednn(input.dtype):
+        options = (has_biases, layers, dropout, train, bidirectional, batch_first)
+        return unrolled("lstm", device, input, state, weights, *options)
+    dense = (input.transpose(0, 1) if batch_first else input).contiguous()  # lives until the last layer is done
+    flow = dense
     hidden, cell = (tensor.contiguous() for tensor in state)
     directions, per_layer = 1 + bidirectional, 4 if has_biases else 2
     # The kernel reads the grad mode, which a cached rule cannot, so it travels in the place of `train`.
@@ -55,16 +60,15 @@ def onednn_lstm(
         return aten.mkldnn_rnn_layer(flow, *own, *biases, hidden[index], cell[index], is_reversed, [], *options)[:3]
 
     sequences: list[Any] = [None] * directions
-    last_hidden, last_cell = [None] * len(hidden), [None] * len(hidden)
+    last_hidden: list[Any] = [None] * len(hidden)
+    last_cell = last_hidden.copy()
     for index in range(layers * directions):
         sequences[index % directions], last_hidden[index], last_cell[index] = run(index)
         if index % directions == directions - 1:
             flow = torch.cat(sequences, -1) if bidirectional else sequences[0]
             if dropout and train and index < layers * directions - 1:
                 flow = torch.dropout(flow, dropout, True)
-    results = flow.transpose(0, 1) if batch_first else flow, torch.stack(last_hidden), torch.stack(last_cell)  # type: ignore
-    del first  # the kernel holds its copy of the input to the end
-    return results
+    return flow.transpose(0, 1) if batch_first else flow, torch.stack(last_hidden), torch.stack(last_cell)
 
 
 def _row_bytes(length: int, itemsize: int) -> int:
