@@ -17,7 +17,7 @@ DESCRIPTIONS = {
     "inputs-multiplied": "The dimensions of several inputs are multiplied, not added",
     "inputs-missed": "Inputs that input_size cannot describe, such as keyword arguments",
     "input-dtypes": "4 bytes assumed for each input number",
-    "other-inputs": "Input memory beside the model's arguments, such as a step's targets",
+    "other-inputs": "The job's inputs differ from the model's arguments: targets, or arguments that the step makes",
     "parameters-doubled": "Parameters counted more than once: tied, reused, or under several parents",
     "not-parameters": "Buffers and computed tensors counted as parameters, for being named weight or bias",
     "parameters-missed": "Parameters missed: not named weight or bias, or in a module that has no row",

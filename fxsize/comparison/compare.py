@@ -44,9 +44,11 @@ def compare(model: nn.Module, inputs: Any = (), **budget_options: Any) -> Compar
         raise
 
     whole = record_job_pass(plain_job, target)
+    table_notes: tuple[Note, ...] = ()
+    torchinfo_notes: tuple[Note, ...] = ()
     if whole.arguments is None:
-        table, table_notes = tally(whole.forward, None, peers.NOT_CALLED), ()
-        torchinfo, torchinfo_notes = torchinfo_estimate(whole.forward, model, peers.NOT_CALLED), ()
+        table = tally(model, whole.forward, None, peers.NOT_CALLED)
+        torchinfo = torchinfo_estimate(whole.forward, model, peers.NOT_CALLED)
     else:
         if job.step is None:  # the peers know nothing of the job's mode and precision
             subject = Subject(model, inputs, options["kwargs"], mode=None)
@@ -94,10 +96,10 @@ def _torchsummary(
 ) -> tuple[Tally, tuple[Note, ...]]:
     inputs = peers.positional_inputs(subject)
     if not inputs:
-        return tally(own, None, "the model's first argument is not a tensor, so input_size cannot describe it"), ()
+        return tally(model, own, None, peers.NO_TENSOR), ()
     shapes = [tuple(value.shape) for value in inputs]
     trial = peers.try_sizes(model, [shape[1:] for shape in shapes], target)
-    table, notes = peers.torchsummary_tally(trial, shapes[0][0], own)
+    table, notes = peers.torchsummary_tally(model, trial, shapes[0][0], own)
     # Most layers accept one sample without a batch, so such a job runs, and its figures are for a batch of one.
     if isinstance(trial, ModelError) and not isinstance(peers.try_sizes(model, shapes, target), ModelError):
         message = f"The inputs' first dimension does not act as a batch. {missing_batch.advice(shapes)}"

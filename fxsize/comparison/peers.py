@@ -20,6 +20,7 @@ from fxsize.results.base import Note
 from fxsize.results.comparison import Estimate
 
 NOT_CALLED = "the step calls only parts of the model, and it can only call the whole"
+NO_TENSOR = "the model's first argument is not a tensor, so input_size cannot describe it"
 
 
 def positional_inputs(subject: Subject) -> list[torch.Tensor | Input]:
@@ -38,12 +39,14 @@ def try_sizes(model: nn.Module, sizes: list[tuple[int, ...]], target: Target) ->
         return error
 
 
-def torchsummary_tally(trial: Trial | ModelError, batch_size: int, own: ForwardPass) -> tuple[Tally, tuple[Note, ...]]:
+def torchsummary_tally(
+    model: nn.Module, trial: Trial | ModelError, batch_size: int, own: ForwardPass
+) -> tuple[Tally, tuple[Note, ...]]:
     if isinstance(trial, ModelError):
         crash = f"the model fails on a batch of {TRIAL_BATCH} of its positional inputs alone ({_cause(trial)})"
-        return tally(own, None, crash), ()
-    table = tally(trial.forward, batch_size, trial.crash)
-    return (table, trial.notes) if table.crash is None else (tally(own, None, table.crash), ())
+        return tally(model, own, None, crash), ()
+    table = tally(model, trial.forward, batch_size, trial.crash)
+    return (table, trial.notes) if table.crash is None else (tally(model, own, None, table.crash), ())
 
 
 def run_torchinfo(

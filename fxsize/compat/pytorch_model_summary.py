@@ -55,8 +55,8 @@ def summary(
         raise OptionError(f"max_depth is a number of levels, or None for all, not {max_depth!r}.")
     if not isinstance(batch_size, numbers.Real):
         raise OptionError(f"batch_size is a number, or -1 to leave it out, not {batch_size!r}.")
-    subject, forward = _run(model, inputs)
-    rows = _rows(subject.model, forward, max_depth, show_input)
+    forward = _run(model, inputs)
+    rows = _rows(model, forward, max_depth, show_input)
     text = _table(rows, "Input Shape" if show_input else "Output Shape", show_parent_layers, batch_size)
     if show_hierarchical:
         is_lazy = any(map(nn.parameter.is_lazy, model.parameters()))
@@ -66,7 +66,7 @@ def summary(
     return text
 
 
-def _run(model: nn.Module, inputs: tuple[Any, ...]) -> tuple[Subject, ForwardPass]:
+def _run(model: nn.Module, inputs: tuple[Any, ...]) -> ForwardPass:
     if any(find(inputs, (torch.Tensor, Input))):
         subject = Subject(model, inputs, mode=None)
     else:  # numbers stay numbers here, where Subject would read them as shapes
@@ -77,7 +77,7 @@ def _run(model: nn.Module, inputs: tuple[Any, ...]) -> tuple[Subject, ForwardPas
     except ModelError as error:
         raise ModelError(f"{error}{_input_hint(subject, inputs, device)}") from error.__cause__
     warn_of_assumptions(notes, stacklevel=3)
-    return subject, forward
+    return forward
 
 
 def _input_hint(subject: Subject, inputs: tuple[Any, ...], device: str) -> str:
@@ -113,7 +113,7 @@ def _layers(module: nn.Module, parents: tuple[str, ...]) -> Iterator[tuple[int, 
 
 
 def _rows(model: nn.Module, forward: ForwardPass, max_depth: int | None, show_input: bool) -> list[_Row]:
-    """`model` has not run, so a lazy module goes by its lazy name, as in the original."""
+    """`model` is the caller's and has not run, so a lazy module goes by its lazy name, as in the original."""
     layers = dict(_layers(model, ()))  # a shared module keeps its last place
     shown = {}
     for path, module in model.named_modules():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from fxsize.compat.calls import Call, ForwardPass, Other, Outline, Seen, class_name, refuses_hooks, tensors_of
 
@@ -21,6 +22,7 @@ _READS = {"weight": 4, "bias": 3}
 @dataclass(frozen=True)
 class Row:
     call: Call
+    name: str  # of the module's class
     is_repeat: bool  # there is a row for this call already, or torchsummary itself caused the call
     shape: list[Any]  # as printed
     numbers: int  # what the row adds to the forward/backward size, before doubling
@@ -83,15 +85,25 @@ def hook_counts(model: nn.Module) -> collections.Counter[int]:
     return counts
 
 
-def tally(forward: ForwardPass, batch_size: int | None, crash: str | None = None) -> Tally:
+def tally(model: nn.Module, forward: ForwardPass, batch_size: int | None, crash: str | None = None) -> Tally:
     """The table for a pass at the trial batch, or, with no `batch_size`, for a pass whose shapes stand as they are.
 
-    `crash` is a reason that is known already. Where there is one, there is no text to match, and so sizes that
-    torchsummary would multiply are added.
+    `model` is the caller's. `crash` is a reason that is known already. Where there is one, there is no text to match,
+    and so sizes that torchsummary would multiply are added.
     """
     listed = list(_listed(forward.calls, hook_counts(forward.model), False))
-    crash = crash or _first_crash(forward, [call for call, _ in listed])
-    rows = [Row(call, is_repeat, *_measure(call.output, batch_size, crash is None)) for call, is_repeat in listed]
+    crash = crash or _first_crash(model, forward, [call for call, _ in listed])
+    # The copy of a traced module has another class.
+    scripts = {path: module for path, module in model.named_modules() if isinstance(module, ScriptModule)}
+    rows = [
+        Row(
+            call,
+            class_name(scripts.get(call.path, call.module)),
+            is_repeat,
+            *_measure(call.output, batch_size, not crash),
+        )
+        for call, is_repeat in listed
+    ]
     if _as_int64(sum(row.numbers for row in rows)) < 0:  # it takes the absolute value of the sum
         rows = [dataclasses.replace(row, numbers=-row.numbers) for row in rows]
     shapes = [_rebatched(tensor, batch_size and abs(batch_size)) for tensor in forward.inputs]
@@ -128,9 +140,9 @@ def _as_int64(number: int) -> int:
     return (number + 2**63) % 2**64 - 2**63
 
 
-def _first_crash(forward: ForwardPass, calls: Sequence[Call]) -> str | None:
+def _first_crash(model: nn.Module, forward: ForwardPass, calls: Sequence[Call]) -> str | None:
     """In the order in which it would meet them."""
-    for path, module in forward.model.named_modules():
+    for path, module in model.named_modules():
         if path and refuses_hooks(module):
             return f"{path} is a TorchScript module, which refuses hooks"
     for call in calls:

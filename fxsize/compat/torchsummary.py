@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxsize.compat.calls import class_name
 from fxsize.compat.running import spell_shapes, warn_of_assumptions
 from fxsize.compat.tally import TRIAL_BATCH, Tally, tally
 from fxsize.compat.trial import SubjectMaker, run_trial
@@ -59,7 +58,7 @@ def _tally(model: nn.Module, input_size: Any, batch_size: Any, device: Any, dtyp
     except ModelError as error:
         raise ModelError(f"{error}\n{_batch_hint(make_subject, sizes, device, dtypes)}") from error.__cause__
     warn_of_assumptions(trial.notes, stacklevel=3)
-    return tally(trial.forward, int(batch_size), trial.crash)
+    return tally(model, trial.forward, int(batch_size), trial.crash)
 
 
 def _batch_hint(make_subject: SubjectMaker, sizes: list[tuple[int, ...]], device: str, dtypes: Any) -> str:
@@ -128,10 +127,7 @@ def _text(table: Tally) -> str:
         thin,
         line("Layer (type)", "Output Shape", "Param #"),
         thick,
-        *(
-            line(f"{class_name(row.call.module)}-{number}", str(row.shape), f"{row.params:,}")
-            for number, row in enumerate(table.rows, 1)
-        ),
+        *(line(f"{row.name}-{number}", str(row.shape), f"{row.params:,}") for number, row in enumerate(table.rows, 1)),
         thick,
         f"Total params: {table.params:,}",
         f"Trainable params: {table.trainable_params:,}",

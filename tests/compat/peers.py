@@ -113,5 +113,6 @@ QUIRKS = {
     "pruned": (pruned, [(64,)]),
     "hooks change shapes": (with_changing_hooks, [(64,)]),
     "nested wrapper": (lambda: nn.Sequential(nn.DataParallel(nn.Linear(64, 8))), [(64,)]),
+    "traced child": (lambda: nn.Sequential(nn.Linear(64, 8), torch.jit.trace(nn.Linear(8, 4), torch.ones(8))), [(64,)]),
     "spectral norm": (lambda: nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(64, 8))), [(64,)]),
 }
