@@ -25,6 +25,7 @@ _excluding = require("torch._C:_ExcludeDispatchKeyGuard")
 _without_dispatch_modes = require("torch._C:_DisableTorchDispatch")
 # An autograd.Function under vmap is dispatched in Python, which does not see the fallback below.
 _function_under_vmap = require("torch._functorch.autograd_function:custom_function_call")
+_set_grad_enabled = require("torch._C:_set_grad_enabled")
 _lock = threading.Lock()
 
 
@@ -101,8 +102,18 @@ CHOICE_LAYER = KernelLayer("TESTING_ONLY_GenericWrapper")
 _SIMULATION_KEYS = AUTOCAST_LAYER.keys | CHOICE_LAYER.keys | _KeySet(_parse_key("AutocastCPU"))
 
 
-@contextlib.contextmanager
-def plain_torch() -> Iterator[None]:
+class plain_torch:
     """Step outside the simulation: ops run as written, unrecorded, and without gradients."""
-    with without_function_modes(), _without_dispatch_modes(), _excluding(_SIMULATION_KEYS), torch.no_grad():
-        yield
+
+    # A class, because this is entered for each value that is read, and generators are several times slower.
+    def __enter__(self) -> None:
+        self._guards = (without_function_modes(), _without_dispatch_modes(), _excluding(_SIMULATION_KEYS))
+        for guard in self._guards:
+            guard.__enter__()
+        self._had_gradients = torch.is_grad_enabled()
+        _set_grad_enabled(False)
+
+    def __exit__(self, *error: object) -> None:
+        _set_grad_enabled(self._had_gradients)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)

@@ -17,6 +17,7 @@ from fxsize.internals.modules import CALL_OVERRIDE, copy_script_module
 from fxsize.prepare.wrappers import unwrap
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
+_HOOK_TABLES = (collections.OrderedDict, set)
 _NEVER_OPENED = (type, types.ModuleType, enum.Enum, torch.ScriptObject)
 _OPEN_STANDARD_TYPES = (types.SimpleNamespace, collections.UserDict, collections.UserList)
 
@@ -102,8 +103,6 @@ class Copier:
         kind = type(value)
         if kind in _ATOMS:
             return value
-        if (kind is collections.OrderedDict or kind is set) and not value:
-            return kind()  # a short cut for the empty hook tables that make up most of a module
         if id(value) in self._copies:
             return self._copies[id(value)]
         if isinstance(value, self._leaves):
@@ -139,7 +138,9 @@ class Copier:
             duplicate = self._remember(module, object.__new__(type(module)))
             state = vars(duplicate)
             for name, member in vars(module).items():
-                if name != CALL_OVERRIDE:
+                if type(member) in _HOOK_TABLES and not member and name[0] == "_":  # most of a module
+                    state[name] = type(member)()
+                elif name != CALL_OVERRIDE:
                     state[name] = self(member)
                 elif member is not None:
                     self.wrappers.add("compiled-as-eager")

@@ -34,8 +34,8 @@ class Kitchen:
 
     def serve(self, operand: Operand, use_weights: bool) -> tuple[torch.Tensor, Basis]:
         """The operand's values. Without `use_weights`, stand-ins take the place of whatever comes from weights."""
-        order = self._schedule(operand, use_weights)
-        order.reverse()
+        is_ready = operand.value is not None and operand.value.recipe.data and not operand.value.from_weights
+        order = [] if is_ready else self._schedule(operand, use_weights)[::-1]
         while order:  # popped as they are cooked, so that results no longer needed are freed
             self._cook(order.pop(), use_weights)
         storage, basis = _contents(operand, use_weights)

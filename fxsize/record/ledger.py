@@ -82,8 +82,9 @@ class Ledger:
 
     def relabel(self, tensor: torch.Tensor, category: str, module: str | None = None) -> None:
         """Say what a tensor turned out to be, which is often known only after it was made."""
-        for storage in self.storages_of([tensor]):
-            if storage.index != NOT_ALLOCATED:
+        for part in dense_parts(tensor):
+            storage = self.live.get(storage_address(part))
+            if storage is not None and storage.index != NOT_ALLOCATED:
                 allocation = self.allocations[storage.index]
                 allocation.category = category
                 if module is not None:

@@ -9,6 +9,7 @@ from fxsize.devices.checks import check_operands
 from fxsize.devices.rules import Call, Device, Scratch, outputs, scratch
 from fxsize.internals.ops import Operator
 from fxsize.record.recipes import Layout, is_inexact, leaves, map_leaves
+from fxsize.record.shortcuts import shortcut
 
 _Tensor = torch.Tensor
 
@@ -67,7 +68,7 @@ def signature(arguments: Any, tensors: list[torch.Tensor], exact_floats: bool) -
 def run_meta_kernel(device: Device, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     check_operands(op, leaves(tuple(args)))
     rule = outputs.find(device.target.type, op)
-    result = NotImplemented if rule is None else rule(device, Call(**op.bind(args, kwargs), op=op))
+    result = shortcut(op, args, kwargs) if rule is None else rule(device, Call(**op.bind(args, kwargs), op=op))
     return op.call(*args, **kwargs) if result is NotImplemented else result
 
 
