@@ -137,7 +137,7 @@ async function startGraph() {
   byId("zoom-out").addEventListener("click", () => viewport.zoom(1 / ZOOM_STEP));
   byId("fit").addEventListener("click", () => viewport.fit(drawn.bounds));
   byId("graph-key").textContent =
-    `A stronger colour is more. ▲ is where the peak comes${data.isBudget ? "" : ", and ◆ is alive then"}.`;
+    `A stronger colour is more. ▲ is where the peak comes${peakPlace?.ops.length > 1 ? " (at one of the ops so marked)" : ""}${data.isBudget ? "" : ", and ◆ is alive then"}.`;
   onSelection((origin) => {
     mark();
     if (origin !== "graph") reveal();
