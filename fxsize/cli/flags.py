@@ -14,6 +14,8 @@ MODEL is one of:
   hf:path/to/config.json     model.py:NAME            package.module:NAME
 where NAME is a class, a function that makes a model, or an instance. No weights
 are allocated or downloaded."""
+PRECISIONS = "fp32, fp16, bf16, fp16-mixed and bf16-mixed"
+SIZED_DEVICE = "a card from `fxsize cards`, a size such as 24GB, or cuda:0"
 BUDGET_FORMATS = ".html, .svg, .png, .csv, .mmd, .json or a .pickle for PyTorch's memory viewer"
 
 
@@ -88,19 +90,23 @@ def add_device_flags(parser: argparse.ArgumentParser, meaning: str | None = None
     add("--allocator", metavar="CONF", help="as PYTORCH_CUDA_ALLOC_CONF, such as expandable_segments:True")
 
 
-def add_precision_flag(add: Callable[..., Any], **settings: Any) -> None:
-    meaning = "fp32, fp16, bf16, fp16-mixed or bf16-mixed (default: as the model is)"
-    add("-p", "--precision", help=meaning + ("; several, with commas" if settings else ""), **settings)
+def add_precision_flag(add: Callable[..., Any]) -> None:
+    add("-p", "--precision", help=f"one of {PRECISIONS} (default: as the model is)")
+
+
+def add_headroom_flag(add: Callable[..., Any]) -> None:
+    add("--headroom", metavar="SHARE", type=values.fraction, default=0.0, help="of the card to keep free, as in 10%%")
 
 
 def add_mode_flag(add: Callable[..., Any]) -> None:
     add("--mode", default="train", help="train or inference (default: train)")
 
 
-def add_job_flags(parser: argparse.ArgumentParser, *, parallel: bool = True, **precision: Any) -> None:
+def add_job_flags(parser: argparse.ArgumentParser, *, parallel: bool = True, precision: bool = True) -> None:
     add = parser.add_argument_group("the job").add_argument
     add_mode_flag(add)
-    add_precision_flag(add, **precision)
+    if precision:
+        add_precision_flag(add)
     add("--optimizer", default="adamw", help="a name from torch.optim, none, or FILE:NAME (default: adamw)")
     _add_assignments(add, "--optimizer-arg", "a setting of the optimizer, as in momentum=0.9")
     add("--loss", help="cross-entropy, or FILE:NAME of a function of the output (default: the model's own loss)")

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from fxsize import __version__
-from fxsize.cli.commands import budget, cards, checkpoint, compare, generate, measure, ops, report
+from fxsize.cli.commands import advise, budget, cards, checkpoint, compare, fit, generate, measure, ops, report, what_if
 from fxsize.cli.output import FAILED, INTERRUPTED, PIPE_CLOSED, stdout_to_stderr, write
 from fxsize.errors import FxsizeError
 
-_COMMANDS = (ops, budget, measure, compare, generate, cards, checkpoint, report)
+_COMMANDS = (ops, budget, measure, compare, fit, advise, what_if, generate, cards, checkpoint, report)
 
 _EPILOG = """\
 examples:

@@ -50,9 +50,8 @@ def deliver(
     from fxsize.results.schema import to_json
 
     for path in options.out:
-        save = getattr(result, "export", functools.partial(export, result))
-        depth = getattr(options, "depth", None)
-        save(path, **({} if depth is None else {"depth": depth}))
+        save = result.export if result.kind in _EXPORTED_AS else functools.partial(export, result)  # type: ignore[attr-defined]
+        save(path, depth=getattr(options, "depth", None))
         write(sys.stderr, f"Wrote {path}")
     status = CHECK_FAILED if getattr(options, "check", False) and not passed else 0
     if options.json:
@@ -63,7 +62,7 @@ def deliver(
 
 def write(stream: TextIO | None, text: str) -> None:
     """Write whole lines, whatever the stream can encode."""
-    if stream is not None:
+    if stream is not None and text:
         encoding = stream.encoding or "utf-8"
         stream.write(text.rstrip("\n").encode(encoding, "backslashreplace").decode(encoding) + "\n")
         stream.flush()

@@ -2,7 +2,9 @@
 
 import argparse
 import dataclasses
+import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,6 +15,7 @@ from fxsize.cli.models.source import find_object, users_code
 from fxsize.cli.models.weightless import build_real, build_weightless
 from fxsize.cli.values import SIZE_LETTERS, InputSpec
 from fxsize.errors import OptionError
+from fxsize.planning.batches import Batch
 from fxsize.prepare.inputs import Input, split_inputs
 from fxsize.prepare.precision import check_mode, parse_precision
 from fxsize.prepare.wrappers import innermost
@@ -36,11 +39,10 @@ def recipe_of(options: argparse.Namespace, *, trains: bool = True, sees_cuda: bo
         raise OptionError(f"{flag(name)} is for hf: models, and this one is {options.model}.{hint}")
     if options.lora_targets and not options.lora:
         raise OptionError("--lora-targets needs --lora RANK.")
-    precision = getattr(options, "precision", None)
     return load_model(
         options.model,
         dict(options.arg),
-        hf=HfOptions(**given, precision=precision if isinstance(precision, str) else None, trains=trains),
+        hf=HfOptions(**given, precision=getattr(options, "precision", None), trains=trains),
         resolution=getattr(options, "resolution", None),
         real_weights=options.real_weights,
         sees_cuda=sees_cuda,
@@ -53,13 +55,13 @@ class Workload:
     def __init__(self, options: argparse.Namespace, *, sees_cuda: bool = True) -> None:
         self._options, self._sees_cuda = options, sees_cuda
         self._trains = check_mode(getattr(options, "mode", "inference")) == "train"
-        if isinstance(options.precision, str):
-            parse_precision(options.precision)
+        parse_precision(options.precision)
         if options.inputs_from and options.input:
             raise OptionError("--inputs-from gives all the inputs, so leave --input out.")
         self.sizes = Sizes(**{name: getattr(options, name, None) for name in _SIZES})
         self.recipe = recipe_of(options, trains=self._trains, sees_cuda=sees_cuda)
         self.model = self.recipe.model
+        self.makes_up_inputs = bool(self.recipe.make_arguments) and not (options.input or options.inputs_from)
 
     def run_users_code(self, call: Callable[[], Any]) -> Any:
         """In the conditions in which the model was built."""
@@ -71,16 +73,22 @@ class Workload:
     def arguments(self, **changes: Any) -> Arguments:
         sizes, specs = dataclasses.replace(self.sizes, **changes), self._options.input
         if self._options.inputs_from:
-            made = self._from_file(sizes)
+            made = self._from_file(sizes, is_trial=bool(changes))
         elif specs:
-            made = self._from_specs(specs, sizes)
+            made = _from_specs(specs, sizes)
         elif self.recipe.make_arguments:
             made = self.recipe.make_arguments(sizes, self._trains)
         else:
             self._require_no_inputs()
             made = Arguments()
+        if sizes.batch and not made.sizes.batch:
+            made = _with_batch(made, sizes.batch)
         self._refuse_unused(sizes, made.sizes)
         return dataclasses.replace(made, kwargs={**made.kwargs, **dict(self._options.kwarg)})
+
+    def batch_size(self) -> int | None:
+        made = self.arguments()
+        return made.sizes.batch or Batch(made.args, made.kwargs).size
 
     def annotated(self, result: R, arguments: Arguments) -> R:
         """The result, with what was assumed in building the model and its inputs at the head of its notes."""
@@ -121,48 +129,49 @@ class Workload:
                 "Give each shape with its batch, as in --input 64,3,224,224."
             )
 
-    def _from_file(self, sizes: Sizes) -> Arguments:
+    def _from_file(self, sizes: Sizes, *, is_trial: bool) -> Arguments:
         reference = self._options.inputs_from
         found, used = self.find(reference), {}
         if inspect.isroutine(found):
             accepted = inspect.signature(found).parameters
             used = {name: size for name in _SIZES if name in accepted and (size := getattr(sizes, name)) is not None}
-            factory = found
-            with users_code(f"Calling {reference}"):  # for real, since masks and lengths decide paths
-                found = build_real(lambda: factory(**used), sees_cuda=self._sees_cuda)
+            # Real where it can be, since masks and lengths decide paths. A search may ask for terabytes.
+            build = build_weightless if is_trial else build_real
+            with users_code(f"Calling {reference}"):
+                found = build(functools.partial(found, **used), sees_cuda=self._sees_cuda)
         return Arguments(*split_inputs(found, None), Sizes(**used))
 
-    def _from_specs(self, specs: list[InputSpec], sizes: Sizes) -> Arguments:
-        letters = {size for spec in specs for size in spec.shape if isinstance(size, str)}
-        used = {SIZE_LETTERS[letter]: getattr(sizes, SIZE_LETTERS[letter]) for letter in letters}
-        if "B" in letters or any(spec.shape and spec.batch_dim is not None for spec in specs):
-            used["batch"] = sizes.batch
-        args, kwargs = [], {}
-        for spec in specs:
-            if spec.name in kwargs:
-                raise OptionError(f"--input {spec.name} is given twice.")
-            tensor = _input_of(spec, sizes, replace_batch="B" not in letters)
-            if spec.name:
-                kwargs[spec.name] = tensor
-            else:
-                args.append(tensor)
-        return Arguments(tuple(args), kwargs, Sizes(**used))
+
+def _from_specs(specs: list[InputSpec], sizes: Sizes) -> Arguments:
+    sizes = dataclasses.replace(sizes, batch=sizes.batch or 1)
+    names = {SIZE_LETTERS[size] for spec in specs for size in spec.shape if isinstance(size, str)}
+    args, kwargs = [], {}
+    for spec in specs:
+        if spec.name in kwargs:
+            raise OptionError(f"--input {spec.name} is given twice.")
+        has_batch = "batch" not in names or "B" in spec.shape
+        tensor = Input(_shape(spec, sizes), spec.dtype, batch_dim=spec.batch_dim if has_batch else None, fill=spec.fill)
+        if spec.name:
+            kwargs[spec.name] = tensor
+        else:
+            args.append(tensor)
+    return Arguments(tuple(args), kwargs, Sizes(**{name: getattr(sizes, name) for name in names}))
 
 
-def _input_of(spec: InputSpec, sizes: Sizes, *, replace_batch: bool) -> Input:
-    shape, sides = [], 0
+def _shape(spec: InputSpec, sizes: Sizes) -> list[int]:
+    """In turn, each R is the height and the width."""
+    sides = itertools.cycle(sizes.resolution or (None,))
+    shape = []
     for size in spec.shape:
-        value = (
-            size if isinstance(size, int) else (sizes.batch or 1) if size == "B" else getattr(sizes, SIZE_LETTERS[size])
-        )
+        value = size if isinstance(size, int) else next(sides) if size == "R" else getattr(sizes, SIZE_LETTERS[size])
         if value is None:
             raise OptionError(f"{size} in a shape stands for {flag(SIZE_LETTERS[str(size)])}, which is not given.")
-        if isinstance(value, tuple):
-            value, sides = value[sides % 2], sides + 1
         shape.append(value)
-    batch_dim = spec.batch_dim if replace_batch or "B" in spec.shape else None
-    tensor = Input(shape, spec.dtype, batch_dim=batch_dim, fill=spec.fill)
-    if not replace_batch or sizes.batch is None or tensor.batch_dim is None:
-        return tensor
-    shape[tensor.batch_dim] = sizes.batch
-    return dataclasses.replace(tensor, shape=shape)
+    return shape
+
+
+def _with_batch(arguments: Arguments, size: int) -> Arguments:
+    batch = Batch(arguments.args, arguments.kwargs)
+    if batch.size is None:
+        return arguments
+    return Arguments(*batch.resized(size), dataclasses.replace(arguments.sizes, batch=size), batch.notes(size))

@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> Answer:
     check_table_flags(options)
     result = read_result(options.file)
     check_destinations(options, result.kind)
-    fits = getattr(result, "fits", None)
+    fits = getattr(getattr(result, "budget", result), "fits", None)
     if options.check and fits is None:
         raise OptionError(f"--check needs a budget for a device with a size, and {options.file} holds none.")
     if not isinstance(result, Analysis) and not asks_for_table(options):
@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> Answer:
 
 
 def _analysis_in(result: Result, path: str) -> Analysis:
-    analysis = getattr(result, "analysis", result)
+    analysis = getattr(getattr(result, "budget", result), "analysis", result)
     if not isinstance(analysis, Analysis):
         raise OptionError(f"{path} holds a {result.kind.replace('_', ' ')}, which has no op table.")
     return analysis

@@ -163,9 +163,10 @@ def _add_lora(model: nn.Module, task: str, rank: int, targets: Sequence[str]) ->
             f"Give --lora-targets all-linear, or some of: {', '.join(sorted(layers))}."
         ) from error
     why = "as asked" if targets else "peft's default for this model" if usual else "peft has no default for this model"
-    message = f"LoRA of rank {rank} on {', '.join(chosen)} ({why}), in float32 and without dropout; the rest is frozen"
+    message = f"LoRA of rank {rank} on {', '.join(chosen)} ({why}), without dropout; the rest is frozen"
     message += " but for the head" if has_classifier or task in heads else ""
-    return adapted, Note("lora", f"{message}. --lora-targets chooses the layers.")
+    message += ". Adapters are float32 unless the precision is fp16 or bf16. --lora-targets chooses the layers."
+    return adapted, Note("lora", message)
 
 
 def _is_linear(module: nn.Module) -> bool:

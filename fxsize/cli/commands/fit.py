@@ -1,0 +1,93 @@
+"""`fxsize fit`."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING, Any
+
+from fxsize.cli import flags, values
+from fxsize.cli.device import device_of, require_size
+from fxsize.cli.output import CHECK_FAILED, Answer, check_destinations, deliver, write
+from fxsize.errors import ModelError, OptionError
+
+if TYPE_CHECKING:
+    from fxsize.cli.workload import Workload
+
+_MORE = """
+    The answer fits and the next size does not; each is shown by a budget. With --input,
+    put S or R in a shape where the sequence length or the resolution goes.
+"""
+_EXAMPLES = """
+    fxsize fit torchvision:resnet50 --device t4 --precision fp16-mixed --multiple-of 8
+    fxsize fit hf:llama/config.json --search seq --lora 16 -d h100 --headroom 10%
+    fxsize fit unet.py:UNet --input 4,3,R,R --search resolution --multiple-of 32 -d 24GB
+"""
+_DIMENSIONS = {"batch": "batch size", "seq": "sequence length", "resolution": "resolution"}
+_FIRST_TRY = {"seq": 128, "resolution": (256, 256)}  # for inputs that have no usual size
+
+
+def register(commands: Any) -> None:
+    summary = "the largest batch, sequence length or resolution that fits"
+    parser = flags.add_command(commands, "fit", summary, run, _EXAMPLES, _MORE)
+    add = parser.add_argument_group("the search").add_argument
+    add("--search", choices=_DIMENSIONS, default="batch", help="what to vary (default: batch)")
+    flags.add_headroom_flag(add)
+    add("--multiple-of", metavar="N", type=values.positive, default=1, help="try only multiples of N")
+    add("--largest", metavar="N", type=values.positive, help="stop at N (default for seq: an hf: model's positions)")
+    flags.add_model_flags(parser)
+    flags.add_input_flags(parser)
+    flags.add_device_flags(parser, flags.SIZED_DEVICE)
+    flags.add_job_flags(parser)
+    flags.add_output_flags(parser, ".json, or the trials as .csv", check="rather than 1 if no size fits")
+
+
+def run(options: argparse.Namespace) -> Answer:
+    check_destinations(options, "fit")
+    device = device_of(options, options.device)
+    require_size(device, "fit")
+    from fxsize.cli.job import budget_options
+    from fxsize.cli.workload import Workload
+    from fxsize.planning.search import DoesNotFitError, fit
+
+    workload, varied = Workload(options), options.search
+    first = _first_size(workload, varied)
+    start, width = first if isinstance(first, tuple) else (first, first)
+
+    def arguments_at(size: int) -> Any:
+        return workload.arguments(**{varied: (size, round(size * width / start)) if varied == "resolution" else size})
+
+    def make_arguments(size: int) -> tuple[Any, Any]:
+        try:
+            arguments = arguments_at(size)
+        except OptionError as error:  # such as a prompt too short for its images: the search goes on
+            raise ModelError(str(error)) from error
+        return arguments.args, arguments.kwargs
+
+    arguments_at(start)  # here a mistake in the flags is reported as such
+    try:
+        found = fit(
+            workload.model,
+            make_arguments,
+            dimension=_DIMENSIONS[varied] if start == width else "image height",
+            start=start,
+            largest=options.largest or (workload.recipe.longest_seq if varied == "seq" else None),
+            headroom=options.headroom,
+            multiple_of=options.multiple_of,
+            device=device,
+            **budget_options(options, workload),
+        )
+    except DoesNotFitError as error:
+        if not options.check:
+            raise
+        write(sys.stderr, f"fxsize: {error}")
+        return Answer(lambda: "", CHECK_FAILED)
+    return deliver(workload.annotated(found, arguments_at(found.size)), options)
+
+
+def _first_size(workload: "Workload", varied: str) -> Any:
+    """The size that the flags give, or else the model's usual one."""
+    if given := getattr(workload.sizes, varied):
+        return given
+    if varied == "batch":
+        return workload.batch_size() or 1
+    usual = getattr(workload.arguments().sizes, varied) if workload.makes_up_inputs else None
+    return usual or _FIRST_TRY[varied]
