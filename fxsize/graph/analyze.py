@@ -17,6 +17,7 @@ from fxsize.graph.concrete import ConcreteTracer, Obstacle, Traced
 from fxsize.graph.liveness import with_liveness
 from fxsize.graph.module import make_graph_module
 from fxsize.internals.kernels import plain_torch
+from fxsize.internals.patches import collector_paused
 from fxsize.prepare.structures import Copier
 from fxsize.prepare.subject import Subject
 from fxsize.prepare.tensors import META, TensorCopies
@@ -51,16 +52,26 @@ def analyze(
         raise FxsizeError(
             f"The model has more than {MOST_MODULES:,} modules, which is more than analyze follows. Analyse one block."
         )
-    subject = Subject(model, inputs, kwargs, mode=mode, precision=precision)
     if device != META:
-        return _on_real_tensors(subject, device, tracer)
+        return _on_real_tensors(Subject(model, inputs, kwargs, mode=mode, precision=precision), device, tracer)
+    with collector_paused:  # it would walk every copied module and node several times, for a third of the time
+        subject = Subject(model, inputs, kwargs, mode=mode, precision=precision)
+        return _on_meta(subject, tracer, is_on_gpu=any(parameter.is_cuda for parameter in model.parameters()))
 
+
+def analyze_subject(subject: Subject, target: Target) -> Analysis:
+    """The analysis of a forward pass on `target`."""
+    with collector_paused:
+        return _analysis(subject, runs.simulated(subject, target), "auto", notes.target_kernels(target))
+
+
+def _on_meta(subject: Subject, tracer: str, is_on_gpu: bool) -> Analysis:
     def simulated_as(device_type: str, note: Note) -> Analysis:
         return _analysis(subject, runs.simulated(subject, resolve_target(device_type)), tracer, note)
 
     if subject.precision.autocast_to:
         return simulated_as("cuda", notes.cuda_kernels("the precision is mixed"))
-    if any(parameter.is_cuda for parameter in model.parameters()):
+    if is_on_gpu:
         return simulated_as("cuda", notes.cuda_kernels("the model is on a GPU"))
     try:
         return simulated_as("cpu", notes.CPU_KERNELS)
@@ -68,11 +79,6 @@ def analyze(
         if "cuda" not in str(error.__cause__).lower():
             raise
     return simulated_as("cuda", notes.cuda_kernels("the model's code asks for CUDA"))
-
-
-def analyze_subject(subject: Subject, target: Target) -> Analysis:
-    """The analysis of a forward pass on `target`."""
-    return _analysis(subject, runs.simulated(subject, target), "auto", notes.target_kernels(target))
 
 
 def _device_to_run_on(run_on: str | torch.device) -> torch.device:

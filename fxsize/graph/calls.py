@@ -14,7 +14,7 @@ from fxsize.internals.tracing import hooks_of
 
 Call = tuple[str, Any, tuple[Any, ...]]  # a node's kind, target and positional arguments
 
-PROPERTY = type(torch.Tensor.device.__get__)  # type: ignore[attr-defined]
+PROPERTY: Any = type(torch.Tensor.device.__get__)  # type: ignore[attr-defined]
 _DESCRIBING_METHODS = (
     "size",
     "dim",

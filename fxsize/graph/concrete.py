@@ -259,6 +259,8 @@ class ConcreteTracer(TorchFunctionMode):
             made = [((), result)] if isinstance(result, torch.Tensor) else _tensors_with_keys(result)
             if not made and target is not setattr:
                 return
+            if target is setattr:
+                self._object(f"it would lose an assignment to a tensor's {args[1]}")
             self._follow_state()
             node = self._builder.add_call(kind, target, args, kwargs, self._paths[-1], current_location())
             self._rows.annotate(node, result)

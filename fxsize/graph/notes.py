@@ -15,7 +15,9 @@ from fxsize.results.base import Note
 from fxsize.units import format_bytes
 
 # Operators that multiply matrices: grouped, sparse and quantized ones, and a few more that have no formula.
-_PRODUCT = re.compile(r"\w*mm|(add)?mv|_trilinear|(q?linear|matmul|(deform_)?conv(\dd|_)|quantized_(lstm|gru))\w*")
+_PRODUCT = re.compile(
+    r"\w*mm|(add)?mv|_trilinear|(q?linear|matmul|(deform_)?conv(\dd|_)|quantized_(lstm|gru)|flex_attention)\w*"
+)
 
 CPU_KERNELS = Note(
     "kernels-of-cpu",

@@ -7,7 +7,7 @@ from typing import Any
 from fxsize.graph.flops import count_flops
 from fxsize.internals.modes import DispatchMode, has_own_dispatch
 from fxsize.internals.ops import Operator, run_composite
-from fxsize.internals.private import without_function_modes
+from fxsize.internals.private import OpOverload, without_function_modes
 
 
 @dataclass
@@ -21,6 +21,8 @@ class Work:
 class OperatorWatch(DispatchMode):
     """Adds each operator to `work`. While that is None, no call is known to run it, and it goes to `on_stray`."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self.work: Work | None = None
@@ -33,6 +35,10 @@ class OperatorWatch(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not isinstance(func, OpOverload):  # such as torch.cond, which is one row
+            if self.work is not None:
+                self.work.operators.append(func.name())
+            return func(*args, **kwargs)
         op = self._operators.get(id(func)) or self._operators.setdefault(id(func), Operator(func))
         with without_function_modes():
             if self.work is not None or self.on_stray is None:

@@ -13,6 +13,7 @@ from fxsize.internals.isolation import Cancelled, Worker, preserved_random_state
 from fxsize.internals.modules import watching_calls
 from fxsize.internals.patches import patched
 from fxsize.prepare.subject import Instance, Source, Subject
+from fxsize.prepare.wrappers import WRAPPER_NOTES
 from fxsize.record.attempts import simulate
 from fxsize.record.failures import explain
 from fxsize.record.notebook import Notebook
@@ -60,6 +61,7 @@ def _run_for_real(
 ) -> tuple[T, tuple[Note, ...]]:
     notebook, position = Notebook(), Position()
     types: dict[str, str] = {}
+    compiled = WRAPPER_NOTES["compiled-as-eager"]
 
     def watch_call(*call: Any) -> Any:
         if worker.cancelled:
@@ -74,7 +76,7 @@ def _run_for_real(
         with (
             on_device,
             torch.jit.optimized_execution(False),  # its profile would be shared with the caller's modules
-            patched(eager_answers()),
+            patched(eager_answers(lambda: notebook.add(compiled.code, compiled.message))),
             watching_calls(instance.modules, watch_call),
             _as_asked(subject, device.type),
         ):

@@ -72,7 +72,7 @@ class SymbolicTracer(fx.Tracer):
     """Traces one copy of the model. Unlike `Tracer.trace`, it changes nothing that another thread could see."""
 
     def __init__(self, instance: Instance) -> None:
-        super().__init__(autowrap_modules=())
+        super().__init__()
         self.root = instance.model
         self._instance = instance
         self._paths = [""]

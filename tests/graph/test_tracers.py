@@ -153,6 +153,11 @@ def by_absent_attribute(self, x):
     return self.layer(x) if x.grad is None else x
 
 
+def by_assignment(self, x):
+    self.layer.weight.data = self.layer.weight.data.clamp(-1, 1)
+    return self.layer(x)
+
+
 def by_size(self, x):
     return self.layer(x) if x.size(0) > 1 else x
 
@@ -165,6 +170,7 @@ def by_size(self, x):
         (lambda self, x: checkpoint(self.layer, x, use_reentrant=False), "lose checkpoint()"),
         (by_type, "has tanh (2, 4) float32 where the model runs relu (2, 4) float32"),
         (by_absent_attribute, "has nothing more where the model runs Linear"),
+        (by_assignment, "lose an assignment to a tensor's data"),
         (by_size, "TraceError"),
     ],
 )
