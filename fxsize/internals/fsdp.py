@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -18,6 +18,17 @@ _GROUP = f"{_PACKAGE}._fsdp_param_group:FSDPParamGroup"
 _HANDLE = "_get_device_handle"
 _HOMES = [f"{_PACKAGE}._fsdp_{name}" for name in ("init", "state", "param", "param_group", "collectives")]
 _PROPAGATOR = "torch.distributed.tensor._sharding_prop:ShardingPropagator"
+
+_DTensor = require("torch.distributed.tensor:DTensor")
+_BY_ROWS = (require("torch.distributed.tensor:Shard")(0),)
+_ELEMENTWISE = [
+    *(
+        f"_foreach_{name}{suffix}"
+        for name in ("abs", "add", "addcdiv", "addcmul", "div", "lerp", "maximum", "mul", "neg", "sign", "sqrt", "sub")
+        for suffix in ("", "_")
+    ),
+    *("_foreach_copy_", "_foreach_zero_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_"),
+]
 
 _mode_count = require("torch._C:_len_torch_dispatch_stack")
 _push_mode = require("torch._C:_push_on_torch_dispatch_stack")
@@ -67,6 +78,7 @@ def fsdp_answers(device_module: Any, watcher: Watcher) -> dict[str, Replacement]
         f"{_GROUP}.post_backward": reduce,
         f"{_PACKAGE}._fsdp_param:FSDPParam.init_unsharded_param": init_whole,
         f"{_PACKAGE}._fsdp_param:_chunk_with_empty": _first_chunk,
+        **{f"torch:{name}": _on_shards for name in _ELEMENTWISE},
         "torch:UntypedStorage.resize_": resize,
         f"{_PROPAGATOR}.propagate_op_sharding_non_cached": _outside_simulation,
         f"{_PROPAGATOR}._propagate_tensor_meta_non_cached": _outside_simulation,
@@ -97,3 +109,43 @@ def _without_recorder() -> Iterator[None]:
     finally:
         for mode in reversed(modes):
             _push_mode(mode)
+
+
+def _on_shards(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """An elementwise op on lists of like shards is that op on their local tensors.
+
+    DTensor comes to the same, in a time that grows with the square of the lists' length.
+    """
+    with without_function_modes():
+        is_local = not torch.is_grad_enabled() and _needs_no_other_rank(args, kwargs)
+    if not is_local:
+        return original(*args, **kwargs)
+    local = [[*map(_local, arg)] if isinstance(arg, (list, tuple)) else _local(arg) for arg in args]
+    results = original(*local, **{name: _local(value) for name, value in kwargs.items()})
+    if original.__name__.endswith("_"):
+        return None if results is None else args[0]
+    with without_function_modes():
+        return tuple(_DTensor(one, like._spec, requires_grad=False) for one, like in zip(results, args[0], strict=True))
+
+
+def _needs_no_other_rank(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    operands = [arg if isinstance(arg, (list, tuple)) else [arg] for arg in (*args, *kwargs.values())]
+    lists = [operand for operand in operands if not all(map(_is_scalar, operand))]
+    if not lists or not args or lists[0] is not args[0] or not all(_is_sharded(one) for each in lists for one in each):
+        return False
+    first, *rest = ([(one.shape, one.dtype) for one in each] for each in lists)
+    return all(other == first for other in rest)
+
+
+def _is_sharded(value: Any) -> bool:
+    return isinstance(value, _DTensor) and value.placements == _BY_ROWS
+
+
+def _is_scalar(value: Any) -> bool:
+    if isinstance(value, _DTensor):
+        return not value.dim() and value.placements[0].is_replicate()
+    return not isinstance(value, torch.Tensor) or not value.dim()
+
+
+def _local(value: Any) -> Any:
+    return value._local_tensor if isinstance(value, _DTensor) else value

@@ -305,7 +305,7 @@ class _Generation:
 
     def _label_cache(self, holder: Any) -> int:
         ledger = self._simulation.ledger
-        caches = [holder.get(name) for name in _CACHE_NAMES] if isinstance(holder, Mapping) else []
+        caches = [holder[name] for name in holder if name in _CACHE_NAMES] if isinstance(holder, Mapping) else []
         with self._simulation.unobserved():
             indices = {storage.index for storage in ledger.storages_of(tensors_in(caches))} - {NOT_ALLOCATED}
         for index in indices:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from fxsize.errors import OptionError
+from fxsize.errors import FxsizeError, ModelError, OptionError
 from fxsize.internals.fsdp import fsdp_answers
 from fxsize.internals.ops import Operator
 from fxsize.internals.patches import patched
@@ -40,6 +40,7 @@ class ShardedRank(Member):
     def wrap(self, model: nn.Module) -> nn.Module:
         simulation = self.simulation
         self.enter_context(patched(fsdp_answers(Streams(simulation.ledger), self)))
+        self.push(_explain)
         simulation.take_over("fsdp", _copy_between_buffers)
         with simulation.unobserved():
             mesh = meta_mesh(self.group)
@@ -53,12 +54,12 @@ class ShardedRank(Member):
         try:
             for unit in (*units.values(), model):
                 fully_shard(unit, **options)
-        except (NotImplementedError, TypeError, ValueError) as error:
+        except (RuntimeError, TypeError, ValueError) as error:
             raise OptionError(f"fully_shard refuses this model: {error}") from error
         after = dict(model.named_parameters())
         self._originals = {id(after[name]): parameter for name, parameter in before.items()}
         self._redirect({id(parameter): after[name] for name, parameter in before.items()})
-        self._state_assumptions()
+        self._state_assumptions(model)
         return model
 
     def _units(self, model: nn.Module) -> dict[str, nn.Module]:
@@ -114,7 +115,7 @@ class ShardedRank(Member):
         for group in instance.extras["groups"] or ():
             group["params"] = [shards.get(id(parameter), parameter) for parameter in group["params"]]
 
-    def _state_assumptions(self) -> None:
+    def _state_assumptions(self, model: nn.Module) -> None:
         self.note(
             "fsdp-sharded-loading",
             "The whole model is never on the device: it is taken to be built on meta or in the host's memory, wrapped, "
@@ -125,6 +126,13 @@ class ShardedRank(Member):
                 "fsdp-mixed-precision",
                 "The mixed precision is a MixedPrecisionPolicy, with no autocast: gathered weights and each wrapped "
                 "module's inputs are cast, while shards, optimizer state and buffers keep their dtype.",
+            )
+        statistics = (getattr(module, "running_mean", None) for module in model.modules())
+        if self._policy.param_dtype and any(getattr(one, "dtype", None) is torch.float32 for one in statistics):
+            self.note(
+                "fsdp-batch-norm-dtype",
+                "The policy casts batch norm's weights but not its fp32 statistics, a mix that the CPU's kernel "
+                "refuses, and CUDA's may. Cast those buffers too, as these figures need.",
             )
 
     def make_optimizer(self, build: Callable[[], Any]) -> Any:
@@ -186,6 +194,24 @@ class ShardedRank(Member):
         if storage is not None:
             with simulation.unobserved():
                 simulation.ledger.resized(storage, "gather_buffers", simulation.position.module(), "resize_")
+
+
+def _explain(kind: Any, error: BaseException | None, traceback: Any) -> None:
+    """DTensor's refusals, which a real run meets too, are not faults of the model."""
+    if not isinstance(error, (RuntimeError, NotImplementedError)) or isinstance(error, FxsizeError):
+        return
+    cause = str(error).strip().partition("\n")[0]
+    if "got mixed torch.Tensor and DTensor" in cause:
+        raise ModelError(
+            f"A sharded weight meets a plain tensor, as it would in a real run: {cause}\nWeights are whole only during "
+            "the call of the module that wraps them. Use fxsize.FSDP(wrap=...) to wrap modules that are called, and "
+            "whose weights nothing else uses. A loss with weights to train belongs in the model."
+        ).with_traceback(traceback)
+    if "Sharding propagation failed" in str(error) or "sharding strategy" in cause:
+        raise ModelError(
+            f"This torch cannot run an op of the job on sharded tensors, here or in a real run: {cause}\n"
+            "If it is the optimizer's, use another optimizer, or parallel='zero1'."
+        ).with_traceback(traceback)
 
 
 def _copy_between_buffers(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -4,7 +4,10 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torch import nn
+
 from fxsize.internals.ops import Operator
+from fxsize.internals.patches import patched
 from fxsize.internals.process_group import fake_process_group, finished_collective
 from fxsize.job.parallel.rank import Rank
 from fxsize.prepare.tensors import tensor_bytes
@@ -26,6 +29,9 @@ class Member(Rank):
         with self.simulation.unobserved():
             self.group = self.enter_context(fake_process_group(self.rank, self.world_size))
         self.simulation.take_over("c10d", self._collective)
+        self.simulation.take_over("_c10d_functional", self._functional_collective)
+        if self.simulation.device.target.type == "cuda":
+            self.enter_context(patched({"torch.nn:SyncBatchNorm.forward": self._synchronised_norm}))
         if self.world_size == 1:
             self.note("one-rank", "world_size is 1, so nothing is divided among ranks. Pass the number of GPUs.")
         else:
@@ -36,6 +42,14 @@ class Member(Rank):
             )
         return self
 
+    def _synchronised_norm(self, original: Any, module: nn.SyncBatchNorm, input: Any) -> Any:
+        self.note(
+            "sync-batch-norm-as-plain",
+            "SyncBatchNorm is run as batch norm, which saves the same input. The statistics that it gathers, two "
+            "numbers for each channel and rank, are not counted.",
+        )
+        return nn.BatchNorm2d.forward(module, input)  # type: ignore[arg-type]
+
     def _collective(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         ledger = self.simulation.ledger
         if op.name.startswith("reduce_scatter") or not op.name.startswith(_IN_PLACE):
@@ -45,6 +59,19 @@ class Member(Rank):
             module = self.simulation.position.module()
             ledger.free(ledger.allocate(_gloo_scratch(op, args), "workspaces", module, op.name.strip("_")))
         return finished_collective(op, args)
+
+    def _functional_collective(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """DTensor's kind, which returns new tensors. They get no recipe: no real kernel may meet this group."""
+        if op.name.startswith(("wait_tensor", "_wrap_tensor")) or op.written:
+            return args[0]
+        ledger, position = self.simulation.ledger, self.simulation.position
+        result = op.call(*args, **kwargs)
+        for sent, received in zip(leaves(args[0]), leaves(result), strict=False):
+            if not ledger.storages_of([received]):
+                storage = ledger.track(received, "temporaries", position.module(), op.name)
+                if op.name.startswith("all_reduce") and sent.untyped_storage().nbytes() == received.nbytes:
+                    storage.value = next((one.value for one in ledger.storages_of([sent])), None)
+        return result
 
     @contextlib.contextmanager
     def labelling(self, category: str, module: str = "") -> Iterator[None]:
@@ -62,4 +89,6 @@ class Member(Rank):
 
 
 def _gloo_scratch(op: Operator, args: Sequence[Any]) -> int:
-    return 0
+    """Gloo gathers into a flat buffer of its own, and reduces a copy of what it scatters. NCCL does neither."""
+    whole = args[0] if "allgather" in op.name else args[1] if "reduce_scatter" in op.name else ()
+    return sum(map(tensor_bytes, leaves(whole)))
