@@ -35,7 +35,7 @@ _WHOLE_OPS = (
     *(f"aten::conv{rank}d{overload}" for rank in (1, 2, 3) for overload in ("", ".padding")),
     *("aten::conv_transpose1d", "aten::conv_transpose2d.input", "aten::conv_transpose3d.input", "aten::_convolution"),
     *("aten::linear", "aten::matmul", "aten::batch_norm", "aten::layer_norm", "aten::group_norm", "aten::max_pool2d"),
-    *("aten::lstm.input", "aten::gru.input"),
+    *("aten::lstm.input", "aten::gru.input", "aten::dropout", "aten::scaled_dot_product_attention"),
 )
 
 # The grad mode, and the autocast dtype of the CPU and of CUDA.
@@ -219,17 +219,15 @@ class ConcreteTracer(TorchFunctionMode):
         below = self._instance.modules[path].named_modules(prefix=path)
         self._script_owners = {id(weight): name for name, module in below for weight in own_parameters(module)}
         try:
-            with tracing.WHOLE_OPS_LAYER.using(dict.fromkeys(_WHOLE_OPS, self._run_whole)):
-                tracing.WHOLE_OPS_LAYER.switch(True)
+            with tracing.intercepting(_WHOLE_OPS, self._run_whole):
                 return call(*args, **kwargs)
         finally:
             self._script_owners = None
 
-    def _run_whole(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with tracing.WHOLE_OPS_LAYER.bypassed():
-            if self._is_passive():
-                return op(*args, **kwargs)
-            result, work = self._run(calls.function_name(op), op, args, kwargs)
+    def _run_whole(self, kernel: Callable[..., Any], op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_passive():
+            return kernel(op, *args, **kwargs)
+        result, work = self._run(calls.function_name(op), functools.partial(kernel, op), args, kwargs)
         self._add_stray(op, args, kwargs, result, work)
         return result
 

@@ -7,7 +7,7 @@ two dispatch keys that no tensor and no other thread carries, so real work elsew
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -57,6 +57,16 @@ class KernelLayer:
                 self._users -= 1
                 if not self._users:
                     self._unregister()
+
+    @contextlib.contextmanager
+    def wrapping(self, names: Iterable[str], wrapper: Callable[..., Any]) -> Iterator[None]:
+        """This thread's kernels among `names` run through `wrapper(kernel, op, *arguments)`."""
+        kernels = getattr(self._thread, "kernels", {})
+        self._thread.kernels = {**kernels, **{n: functools.partial(wrapper, kernels[n]) for n in names if n in kernels}}
+        try:
+            yield
+        finally:
+            self._thread.kernels = kernels
 
     def switch(self, on: bool) -> None:
         _set_included(self._key, on)

@@ -4,13 +4,13 @@ import contextlib
 import copy
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxsize.internals.kernels import KernelLayer
+from fxsize.internals.kernels import CHOICE_LAYER, Kernel, KernelLayer
 from fxsize.internals.modules import CALL_OVERRIDE
 from fxsize.internals.private import require
 
@@ -21,12 +21,27 @@ tensor_metadata = require("torch.fx.passes.shape_prop:_extract_tensor_metadata")
 transform_level = require("torch._C._functorch:maybe_current_level")  # None outside vmap, grad and their kin
 
 # A key above autograd that torch reserves and leaves empty. Operators arrive there before they are decomposed.
-WHOLE_OPS_LAYER = KernelLayer("DeferredInit")
+_WHOLE_OPS_LAYER = KernelLayer("DeferredInit")
 
 _top_saved_tensor_hooks = require("torch._C._autograd:_top_saved_tensors_default_hooks")
 _push_saved_tensor_hooks = require("torch._C._autograd:_push_saved_tensors_default_hooks")
 _pop_saved_tensor_hooks = require("torch._C._autograd:_pop_saved_tensors_default_hooks")
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+@contextlib.contextmanager
+def intercepting(names: Sequence[str], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Run these operators, before they are decomposed, through `wrapper(kernel, op, *arguments)` in this thread."""
+
+    def stock_kernel(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with _WHOLE_OPS_LAYER.bypassed():
+            return op(*args, **kwargs)
+
+    kernels: dict[str, Kernel] = dict.fromkeys(names, functools.partial(wrapper, stock_kernel))
+    # A simulated device's rules come first, and decompose their operators themselves.
+    with _WHOLE_OPS_LAYER.using(kernels), CHOICE_LAYER.wrapping(names, wrapper):
+        _WHOLE_OPS_LAYER.switch(True)
+        yield
 
 
 def current_pack_hook() -> Any:

@@ -68,7 +68,7 @@ def tensors_of(output):
 
 def with_real_weights(graph_module, model):
     real = copy.deepcopy(graph_module).to_empty(device="cpu")
-    assert not real.load_state_dict(model.state_dict(), strict=False).missing_keys
+    assert not real.load_state_dict({**model.state_dict(), **dict(model.named_buffers())}, strict=False).missing_keys
     return real
 
 

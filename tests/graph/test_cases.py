@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fxsize
 from benchmarks.cases.hard import CASES
 from benchmarks.cases.zoo import ZOO
-from tests.graph.real_runs import layers_that_run, notes, sizes
+from tests.graph.real_runs import layers_that_run, notes, sizes, tensors_of, with_real_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -57,3 +57,20 @@ def test_case(name):
     rows = collections.Counter((op.module, op.shape) for op in analysis.ops if op.call == "module" or op.flops)
     assert not calls - rows
     assert analysis.total_params == sum(parameter.numel() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_real_tensors_give_the_same_rows(name):
+    model, args, kwargs = CASES[name]()
+    meta, real = (fxsize.analyze(model, args, kwargs=kwargs, mode="inference", run_on=on) for on in ("meta", "cpu"))
+    assert sizes(meta) == sizes(real)
+
+
+@pytest.mark.parametrize("name", ["dataclass_output", "routed_experts", "shape_control_flow", "hf_causal_lm"])
+def test_a_concrete_graph_computes_what_the_model_does(name):
+    model, args, kwargs = CASES[name]()
+    graph_module = fxsize.analyze(model, args, kwargs=kwargs, tracer="concrete").graph_module
+    found, expected = with_real_weights(graph_module, model)(*args, **kwargs), model(*args, **kwargs)
+    assert type(found) is type(expected)
+    assert tensors_of(expected)
+    torch.testing.assert_close(tensors_of(found), tensors_of(expected))
