@@ -121,6 +121,22 @@ def test_half_precision_keeps_what_from_pretrained_keeps():
     assert dtypes[0] == dtypes[1] and len(set(dtypes[0].values())) == 2
 
 
+def test_a_file_that_calls_from_pretrained(run, write):
+    transformers.LlamaForCausalLM(transformers.AutoConfig.for_model(**LLAMA)).save_pretrained("saved")
+    write(
+        "tune.py",
+        """
+        import torch, transformers
+        model = transformers.AutoModelForCausalLM.from_pretrained("saved").to("cuda")
+        def encoded():
+            ids = torch.full((2, 8), 5)
+            return transformers.BatchEncoding({"input_ids": ids, "attention_mask": ids // 5, "labels": ids + 1})
+        """,
+    )
+    loaded = run("budget tune.py:model --inputs-from tune.py:encoded --batch 4 --json").data
+    assert loaded["breakdown"] == run("budget hf:saved --batch 4 --seq 8 --json").data["breakdown"]
+
+
 def test_lora(run, config):
     pytest.importorskip("peft")
     config(LLAMA)
@@ -162,6 +178,8 @@ def test_generate(run, config, folder):
     assert run(f"{line} --batch 9000000 --check").status == 3
     config(T5)
     assert run("generate hf:. --seq 8 --new-tokens 3 --json").data["prompt_tokens"] == 8
+    config(VIT)
+    assert "models that start from token ids" in run("generate hf:. --new-tokens 3").error
 
 
 def test_remote_code_runs_only_when_asked(run, config, write, folder, monkeypatch):

@@ -8,6 +8,7 @@ import fxsize
 from fxsize.cli import flags, values
 from fxsize.cli.device import device_of, require_size
 from fxsize.cli.output import Answer, check_destinations, deliver
+from fxsize.errors import OptionError
 
 _MORE = "--seq is the length of the prompt, and --kwarg goes to the model's generate()."
 _EXAMPLES = """
@@ -40,6 +41,11 @@ def run(options: argparse.Namespace) -> Answer:
     workload = Workload(options, sees_cuda=device != "cpu")
     arguments = workload.arguments()
     keywords = dict(arguments.kwargs)
+    if workload.makes_up_inputs and "input_ids" not in keywords:
+        raise OptionError(
+            f"generate follows models that start from token ids, and {options.model} does not. "
+            "`fxsize budget --mode inference` gives one forward pass."
+        )
     decodes_apart = arguments.sizes.target_seq is not None
     if decodes_apart:
         del keywords["decoder_input_ids"]  # generate() starts the decoder itself

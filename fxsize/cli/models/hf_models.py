@@ -48,7 +48,10 @@ def hf_recipe(config: Any, options: HfOptions | None = None) -> Recipe:
     attention = getattr(model.config, "_attn_implementation", None)
     built = f"Built {name} ({why_class}) in {dtype_name(dtype)} ({why_dtype})"
     built += f", with {attention} attention" if attention else ""
-    notes.insert(0, Note("hf-model", f"{built}. --task, --dtype and --attention choose others."))
+    built += ". --task, --dtype and --attention choose others."
+    if hasattr(model, "set_use_kernels"):
+        built += " Its layers are transformers' own, as with from_pretrained(use_kernels=False), not Hub kernels."
+    notes.insert(0, Note("hf-model", built))
     make_arguments = functools.partial(make_hf_arguments, model, task)
     longest = longest_seq(model.config)
     if options.lora:
