@@ -36,7 +36,7 @@ class ReplicatedRank(Member):
         self.enter_context(patched(ddp_answers(self._broadcast)))
         self.push(self._explain)
         try:
-            with self.labelling("gradient_buckets"):
+            with self.labelling("temporaries"):  # the buckets among them show when they are reduced
                 self._replica = DistributedDataParallel(model, process_group=self.group, **self._arguments)
         except (RuntimeError, ValueError) as error:
             raise OptionError(f"DistributedDataParallel refuses this model: {error}") from error
