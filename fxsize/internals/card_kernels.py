@@ -7,12 +7,12 @@ import torch
 from fxsize.internals.kernels import plain_torch
 from fxsize.internals.private import require
 
-_AUTOGRAD_CUDA = require("torch._C:DispatchKey").AutogradCUDA
+_AUTOGRAD = require("torch._C:DispatchKey").Autograd
 
 
 def run_whole(op: Any, *args: Any) -> Any:
     """Run `op` with its own backward formula. Below autograd, it reaches the dispatch mode in one piece."""
-    return op._op_dk(_AUTOGRAD_CUDA, *args)
+    return op._op_dk(_AUTOGRAD, *args)
 
 
 def onednn_supports(dtype: torch.dtype) -> bool:

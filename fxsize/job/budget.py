@@ -22,8 +22,8 @@ from fxsize.results.base import Deferred, Note
 from fxsize.results.budget import Budget, Moment
 from fxsize.results.trace import Allocation, MemoryTrace
 
-# The worst error of reserved memory against real GPUs; docs/accuracy.md has the measurements.
-MEASURED_ERROR = 0.12
+# The worst error of reserved memory against torch's own counters on real GPUs; see docs/gpu-accuracy.md.
+MEASURED_ERROR = 0.09
 
 _CPU_NOTE = Note(
     "cpu-tensors-only",

@@ -9,6 +9,11 @@ from fxsize.devices.sizes import FP32_BYTES, HALF_DTYPES, copy_bytes, dense_byte
 from fxsize.units import ceil_div, round_up
 
 
+def _copy_by_position(tensor: torch.Tensor | None) -> int:
+    """The kernels read (batch, length, heads, head size). A gradient that nothing produced is None."""
+    return 0 if tensor is None else copy_bytes(tensor.transpose(1, 2))
+
+
 def _ungrouped_gradients(call: Call) -> list[int]:
     """With grouped queries, dK and dV are made for each query head and then summed."""
     groups = call.query.size(1) // call.key.size(1)
@@ -28,7 +33,7 @@ def flash_backward(device: Device, call: Call) -> Scratch:
     row_sums, accumulator = _flash_accumulators(call)
     if torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled():
         accumulator *= ceil_div(device.target.multiprocessors, call.query.size(0) * call.query.size(1))
-    copies = [copy_bytes(tensor.transpose(1, 2)) for tensor in (call.grad_out, call.out)]
+    copies = [_copy_by_position(call.grad_out), _copy_by_position(call.out)]
     return Scratch(before=copies, after=[row_sums, accumulator, *_ungrouped_gradients(call)])
 
 
@@ -73,7 +78,7 @@ def efficient_backward(device: Device, call: Call) -> Scratch:
     row_sums = batch * heads * length * FP32_BYTES
     product: Taken = () if is_half else (dense_bytes(call.out), row_sums)  # in fp32 the kernel leaves these to torch
     return Scratch(
-        before=[copy_bytes(call.grad_out_.transpose(1, 2))],
+        before=[_copy_by_position(call.grad_out_)],
         after=[*_ungrouped_gradients(call), product, row_sums, batch * heads * floats * FP32_BYTES],
     )
 
@@ -86,6 +91,7 @@ def cudnn_backward(device: Device, call: Call) -> Scratch:
         "cuDNN does not publish the workspace of its attention's backward pass. It is taken to be that of flash "
         "attention: about one fp32 copy of the query.",
     )
-    strides = zip(call.grad_out.stride(), call.out.stride(), call.out.shape, strict=True)
-    copy = 0 if all(one == other or size == 1 for one, other, size in strides) else dense_bytes(call.grad_out)
+    gradient = call.out if call.grad_out is None else call.grad_out
+    strides = zip(gradient.stride(), call.out.stride(), call.out.shape, strict=True)
+    copy = 0 if all(one == other or size == 1 for one, other, size in strides) else dense_bytes(gradient)
     return Scratch(after=[copy, sum(_flash_accumulators(call)) + sum(_ungrouped_gradients(call))])

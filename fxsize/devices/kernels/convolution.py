@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import torch
 
+from fxsize.devices.kernels.convolution_output import convolution_output
 from fxsize.devices.kernels.matmul import cublas_workspace
 from fxsize.devices.kernels.reductions import staging
 from fxsize.devices.rules import Call, Device, Scratch, Taken, outputs, scratch
@@ -39,11 +40,18 @@ def _backend(device: Device, call: Call) -> _Backend:
     return "cudnn" if _has_cudnn(device, call) else "columns"
 
 
-def _uses_tensor_cores(device: Device, dtype: torch.dtype) -> bool:
-    if dtype in HALF_DTYPES:
+def _is_plain_product(call: Call) -> bool:
+    """A kernel of one element that visits every position is a matrix product, in either layout."""
+    return math.prod(call.weight.shape[2:]) == 1 and max(call.stride) == 1 and not any(call.padding)
+
+
+def _uses_tensor_cores(device: Device, call: Call) -> bool:
+    """In fp32, profiles of a layer that takes an RGB image show an ordinary channels-first kernel."""
+    if call.input.dtype in HALF_DTYPES:
         return device.target.capability >= (7, 0)
     allows_tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    return dtype is torch.float32 and allows_tf32 and device.target.capability >= (8, 0)
+    fills_a_vector = call.input.size(1) * call.input.element_size() >= _CHANNEL_ALIGNMENT_BYTES
+    return call.input.dtype is torch.float32 and allows_tf32 and fills_a_vector and device.target.capability >= (8, 0)
 
 
 def _channels_last_bytes(tensor: torch.Tensor) -> int:
@@ -62,9 +70,12 @@ def _cudnn_workspace(device: Device, call: Call, output: torch.Tensor) -> int:
         device.note(
             "cudnn-benchmark",
             "torch.backends.cudnn.benchmark is on. Its trials of each new shape take as much of the free memory as an "
-            "algorithm can use, and it may settle on a larger workspace. Neither is counted; both yield to a full card.",
+            "algorithm can use, and it may settle on a larger workspace. Neither is counted, and both yield to a "
+            "full card.",
         )
-    if _layout(device, call) != torch.contiguous_format or not _uses_tensor_cores(device, call.input.dtype):
+    if _layout(device, call) != torch.contiguous_format or _is_plain_product(call):
+        return 0
+    if not _uses_tensor_cores(device, call):
         return 0
     return sum(map(_channels_last_bytes, (call.input, output, call.weight)))
 
@@ -72,15 +83,12 @@ def _cudnn_workspace(device: Device, call: Call, output: torch.Tensor) -> int:
 def _column_bytes(call: Call, output: torch.Tensor) -> int:
     """Without cuDNN, each sample is unfolded into a matrix for cuBLAS. Source: ConvolutionMM2d.cu."""
     positions = math.prod((call.input if call.transposed else output).shape[2:])
-    return math.prod(call.weight.shape[1:]) * positions * call.input.element_size()
+    return 0 if _is_plain_product(call) else math.prod(call.weight.shape[1:]) * positions * call.input.element_size()
 
 
-@outputs("cuda", "aten::convolution")
-def convolution_output(device: Device, call: Call) -> Any:
-    """The meta kernel's output is always contiguous."""
-    options = (call.stride, call.padding, call.dilation, call.transposed, call.output_padding, call.groups)
-    output = call.op.call(call.input, call.weight, call.bias, *options)
-    return torch.empty_like(output, memory_format=_layout(device, call))
+@outputs("cuda", "aten::convolution", "aten::_convolution")
+def output_in_cudnn_layout(device: Device, call: Call) -> Any:
+    return torch.empty_like(convolution_output(device, call), memory_format=_layout(device, call))
 
 
 @outputs("cuda", "aten::convolution_backward")
@@ -94,9 +102,7 @@ def convolution_gradients(device: Device, call: Call) -> Any:
     )
 
 
-def _passes(
-    device: Device, call: Call, output: torch.Tensor, count: int, copied: list[torch.Tensor], last: Taken = ()
-) -> Scratch:
+def _scratch(device: Device, call: Call, output: torch.Tensor, copied: list[torch.Tensor], last: Taken = ()) -> Scratch:
     if not call.input.numel():
         return Scratch()
     note_emulation(device, call.input.dtype)
@@ -104,18 +110,18 @@ def _passes(
     copies = [copy_bytes(tensor, layout) for tensor in copied]
     if backend == "columns":
         return Scratch(copies, [(_column_bytes(call, output),), last], permanent=[cublas_workspace(device)])
-    workspace = _cudnn_workspace(device, call, output) if backend == "cudnn" else 0
-    return Scratch(copies, [last], optional=workspace if count else 0)
+    return Scratch(copies, [last], optional=_cudnn_workspace(device, call, output) if backend == "cudnn" else 0)
 
 
-@scratch("cuda", "aten::convolution")
+@scratch("cuda", "aten::convolution", "aten::_convolution")
 def convolution(device: Device, call: Call) -> Scratch:
-    return _passes(device, call, call.result, 1, [call.input, call.weight])
+    return _scratch(device, call, call.result, [call.input, call.weight])
 
 
 @scratch("cuda", "aten::convolution_backward")
 def convolution_backward(device: Device, call: Call) -> Scratch:
+    """The passes for the input and for the weight follow one another, so one workspace serves both."""
     gradient = call.grad_output
     summed = {0, *range(2, gradient.dim())} if call.output_mask[2] else set()
     bias_sum = staging(device, gradient, summed, accumulator_dtype(gradient.dtype).itemsize)
-    return _passes(device, call, gradient, sum(call.output_mask[:2]), [call.input, call.weight, gradient], bias_sum)
+    return _scratch(device, call, gradient, [call.input, call.weight, gradient], bias_sum)

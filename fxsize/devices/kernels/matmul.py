@@ -43,10 +43,7 @@ def batched_product_and_sum(device: Device, call: Call) -> Scratch:
 @scratch("cuda", "aten::addmm", "aten::addmm_", "aten::_addmm_activation")
 def product_and_sum(device: Device, call: Call) -> Scratch:
     """cuBLASLt adds a bias vector. Since pytorch/pytorch#168175 it shares cuBLAS's workspace. Source: Blas.cpp."""
-    taken = _product(device, call.mat1, call.mat2)
-    if device.release < (2, 11) and call.self.dim() == 1 and min(call.mat2.shape) > 1:
-        return Scratch(after=[*taken.after, MIB], permanent=taken.permanent)
-    return taken
+    return _product(device, call.mat1, call.mat2)
 
 
 @scratch("cuda", "aten::mv", "aten::addmv", "aten::addmv_")

@@ -44,8 +44,8 @@ def onednn_lstm(
     if not (input.is_meta and input.numel()):
         return NotImplemented
     if has_projection or not _is_on_onednn(input.dtype):
-        options = (has_biases, layers, dropout, train, bidirectional, batch_first)
-        return unrolled("lstm", device, input, state, weights, *options)
+        given = (has_biases, layers, dropout, train, bidirectional, batch_first)
+        return unrolled("lstm", device, input, state, weights, *given)
     dense = (input.transpose(0, 1) if batch_first else input).contiguous()  # lives until the last layer is done
     flow = dense
     hidden, cell = (tensor.contiguous() for tensor in state)

@@ -42,7 +42,7 @@ def _run_on_cudnn(
     flat: torch.Tensor | None = input.new_empty(0)
     if torch.is_autocast_enabled("cuda") and input.dtype is not torch.float64:
         weights = [weight.half() for weight in weights]  # fp16, even where autocast's dtype is bf16
-        cell, hidden, input = (None if one is None else one.half() for one in (cell, hidden, input))  # type: ignore
+        cell, hidden, input = None if cell is None else cell.half(), hidden.half(), input.half()
     elif not all(weight.is_leaf for weight in weights):  # computed, so flattened at each call
         flat = None
     hidden_size = (hidden if cell is None else cell).size(2)
@@ -57,10 +57,10 @@ def _padded(mode: int, device: Device, input: torch.Tensor, state: Any, weights:
 
 
 def _packed(mode: int, device: Device, data: torch.Tensor, batch_sizes: torch.Tensor, *rest: Any) -> Any:
-    state, weights, _, *options = rest
+    state, weights, _, layers, dropout, train, bidirectional = rest
     with plain_torch():
         sizes = batch_sizes.tolist()
-    return _run_on_cudnn(mode, device, data, sizes, state, weights, *options, False)  # type: ignore[call-arg]
+    return _run_on_cudnn(mode, device, data, sizes, state, weights, layers, dropout, train, bidirectional, False)
 
 
 for _mode, _name in enumerate(MODES):
@@ -136,6 +136,12 @@ def fused_gru_cell(device: Device, input: torch.Tensor, state: Any, w_ih: Any, w
     if not input.is_meta or input.size(0) != state.size(0):
         return NotImplemented
     return aten._thnn_fused_gru_cell(F.linear(input, w_ih), F.linear(state, w_hh), state, *biases)[0]
+
+
+@outputs("cuda", "aten::_thnn_fused_lstm_cell")
+def lstm_cell_outputs(device: Device, call: Call) -> Any:
+    """It saves the gates. The meta kernel fails on a cell without biases."""
+    return call.cx.new_empty(call.cx.shape), call.cx.new_empty(call.cx.shape), call.cx.new_empty(call.input_gates.shape)
 
 
 @outputs("cuda", "aten::_thnn_fused_gru_cell")

@@ -1,0 +1,203 @@
+"""`budget` against training runs on real GPUs. It needs no GPU.
+
+python -m benchmarks.gpu_accuracy --transformers FOLDER    the published runs, beside their sources' own estimates
+python -m benchmarks.gpu_accuracy measured.json            the runs that benchmarks.measure_gpu wrote
+
+Some published runs used transformers 4.46.1, whose models differ from today's. Install it apart:
+
+pip install --no-deps --target FOLDER transformers==4.46.1 "tokenizers>=0.20,<0.21" "huggingface-hub>=0.23.2,<1"
+"""
+
+import argparse
+import contextlib
+import importlib.metadata
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import torch
+from tabulate import tabulate
+
+import fxsize
+from benchmarks import gpu_runs
+from benchmarks.gpu_jobs import JOBS, OPS, STEPS
+from benchmarks.measure_gpu import FORMAT
+from fxsize.units import MIB
+
+# What was measured, the prediction that answers to it, and the targets for the median and the worst error.
+TARGETS = (
+    ("allocated", "allocated", 0.001, 0.02),
+    ("reserved", "reserved", 0.015, 0.12),
+    ("driver_rise", "reserved", None, 0.20),  # the median must beat the peer's
+)
+_UNRECORDED_RELEASE = (2, 5)  # the latest of late 2024
+
+
+@contextlib.contextmanager
+def _rules_of(version):
+    """The rules and the allocator of another release. Torch's own composite ops remain the installed ones."""
+    numbers = re.match(r"(\d+)\.(\d+)", version)
+    release = (int(numbers[1]), int(numbers[2])) if numbers else _UNRECORDED_RELEASE
+    with contextlib.ExitStack() as stack:
+        for module in ("fxsize.record.simulation", "fxsize.job.budget"):
+            stack.enter_context(mock.patch.object(importlib.import_module(module), "TORCH_RELEASE", release))
+        yield
+
+
+def _figures(budget):
+    return {"allocated": budget.peak_bytes, "reserved": budget.reserved_bytes, "context": budget.context_bytes}
+
+
+def predict(run, own_release=False):
+    model, inputs, options = gpu_runs.build(run)
+    with _rules_of(run["torch"]) if own_release else contextlib.nullcontext():
+        return _figures(fxsize.budget(model, inputs, **options))
+
+
+def _transformers_in(folder):
+    found = importlib.metadata.distributions(name="transformers", path=[str(folder)] if folder else sys.path)
+    return next((distribution.version for distribution in found), None)
+
+
+def _predict_apart(runs, folder, own_release):
+    command = [sys.executable, "-m", "benchmarks.gpu_accuracy", "--work", *(["--own-release"] if own_release else [])]
+    path = os.pathsep.join(filter(None, [str(Path(folder).resolve()), os.environ.get("PYTHONPATH")]))
+    options = {"env": {**os.environ, "PYTHONPATH": path}, "cwd": Path(__file__).parents[1]}
+    process = subprocess.run(command, input=json.dumps(runs), capture_output=True, text=True, **options)
+    if process.returncode:
+        raise SystemExit(f"The runs that need the transformers in {folder} failed:\n{process.stderr[-2000:]}")
+    return json.loads(process.stdout.splitlines()[-1])
+
+
+def predict_all(runs, folder=None, own_release=False):
+    """Predictions by id, for the runs whose transformers is installed or in `folder`."""
+    here = [run for run in runs if run["transformers"] in (None, _transformers_in(None))]
+    apart = [run for run in runs if run not in here and folder and run["transformers"] == _transformers_in(folder)]
+    predictions = _predict_apart(apart, folder, own_release) if apart else {}
+    return predictions | {run["id"]: predict(run, own_release) for run in here}
+
+
+def _percent(error, sign="+"):
+    return "" if error is None else f"{error:{sign}.2%}"
+
+
+def _error(estimate, measured):
+    return estimate / measured - 1 if estimate is not None and measured else None
+
+
+def _peer(run, measure):
+    """(name, error) of the source's own tool. MemTracker has one figure, which stands for both of torch's."""
+    name, estimate = next(iter(run["peer_estimate"].items()), ("", None))
+    return name, _error(estimate, run["measured"].get(measure))
+
+
+def _median_and_worst(errors):
+    sizes = [abs(error) for error in errors]
+    return (statistics.median(sizes), max(sizes)) if sizes else (None, None)
+
+
+def summarise(runs, predictions):
+    rows = []
+    for measure, figure, median_target, worst_target in TARGETS:
+        chosen = [run for run in runs if measure in run["measured"]]
+        if not chosen:
+            continue
+        median, worst = _median_and_worst(_error(predictions[r["id"]][figure], r["measured"][measure]) for r in chosen)
+        peers = [_peer(run, measure) for run in chosen if run["peer_estimate"]]
+        peer_median, peer_worst = _median_and_worst(error for _, error in peers)
+        median_target = peer_median if median_target is None else median_target
+        ours = (f"{median:.3%}", _percent(worst, ""))
+        targets = (f"{median_target:.1%}, {worst_target:.0%}", median <= median_target and worst <= worst_target)
+        peer = f"{peers[0][0]} ({len(peers)} runs)" if peers else ""
+        theirs = (peer, _percent(peer_median, ""), _percent(peer_worst, ""))
+        rows.append((measure, len(chosen), *ours, targets[0], "met" if targets[1] else "MISSED", *theirs))
+    return rows
+
+
+def report_published(runs, folder, own_release):
+    predictions = predict_all(runs, folder, own_release)
+    done, absent = ([run for run in runs if (run["id"] in predictions) is wanted] for wanted in (True, False))
+    rows = []
+    for run in done:
+        measured, predicted = run["measured"], predictions[run["id"]]
+        reserved = measured.get("reserved") or measured["driver_rise"]
+        errors = (_error(predicted["allocated"], measured.get("allocated")), _error(predicted["reserved"], reserved))
+        peer, peer_error = _peer(run, "reserved" if "reserved" in measured else "driver_rise")
+        rows.append((run["id"], f"{reserved / MIB:,.0f}", *map(_percent, errors), peer, _percent(peer_error)))
+    headers = ("run", "reserved MiB", "allocated", "reserved", "peer", "peer, reserved")
+    print(tabulate(rows, headers, disable_numparse=True))
+    print(f"\nRules of {'the torch of each run' if own_release else f'torch {torch.__version__}'}\n")
+    headers = ("against", "runs", "median", "worst", "targets", "", "peer", "median", "worst")
+    print(tabulate(summarise(done, predictions), headers, disable_numparse=True))
+    if absent:
+        needed = ", ".join(sorted({run["transformers"] for run in absent}))
+        where = f"{folder} does not hold it" if folder else "no --transformers FOLDER was given"
+        print(f"\nINCOMPLETE: {len(absent)} of {len(runs)} runs need transformers {needed}, and {where}. See --help.")
+
+
+def _read_measured(path):
+    try:
+        report = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"Cannot read {path}: {error}") from error
+    if not isinstance(report, dict) or report.get("format") != FORMAT:
+        raise SystemExit(f"{path} was not written by benchmarks.measure_gpu.")
+    return report
+
+
+def _compare_measured(run, device):
+    job = JOBS.get(run["id"]) or OPS.get(run["id"])
+    if job is None or "error" in run:
+        return run["id"], "", "", "", "", f"not measured: {run['error']}" if job else "no such job in this checkout"
+    with torch.device("meta"):
+        model, x = job.build()
+    try:
+        budget = fxsize.budget(model, x, device=device, optimizer=job.optimizer, step=job.step, steps=STEPS)
+    except fxsize.FxsizeError as error:
+        return run["id"], "", "", "", "", f"ran, but fxsize refuses it: {error}"
+    measured = {name: size for name, size in run["measured"].items() if name != "context" or run["id"] in JOBS}
+    errors = (_percent(_error(size, measured.get(name))) for name, size in _figures(budget).items())
+    guesses = ", ".join(note.code for note in budget.notes if note.code.endswith("-guessed"))
+    return run["id"], f"{measured['allocated'] / MIB:,.1f}", *errors, guesses
+
+
+def report_measured(path, pattern):
+    report = _read_measured(path)
+    card = report["card"]
+    device = fxsize.Card(card["name"], card["memory_bytes"], card["capability"]) if card else "cpu"
+    with _rules_of(report["torch"]):
+        rows = [_compare_measured(run, device) for run in report["runs"] if re.search(pattern, run["id"])]
+    print(f"{card['name'] if card else 'CPU'}, torch {report['torch']}\n")
+    print(tabulate(rows, ("run", "allocated MiB", "allocated", "reserved", "context", ""), disable_numparse=True))
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measured", nargs="*", type=Path, help="files that benchmarks.measure_gpu wrote")
+    parser.add_argument("--transformers", metavar="FOLDER", help="where the older transformers is installed")
+    parser.add_argument("--own-release", action="store_true", help="use the rules of the torch that each run had")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="the runs whose id matches")
+    parser.add_argument("--work", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args(arguments)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if options.work:
+            print(json.dumps({run["id"]: predict(run, options.own_release) for run in json.load(sys.stdin)}))
+        elif options.measured:
+            for path in options.measured:
+                report_measured(path, options.only)
+        else:
+            runs = [run for run in gpu_runs.published_runs() if re.search(options.only, run["id"])]
+            if not runs:
+                parser.error(f"no run matches {options.only!r}")
+            report_published(runs, options.transformers, options.own_release)
+
+
+if __name__ == "__main__":
+    main()
