@@ -7,6 +7,7 @@ Results are appended as they come, so an interrupted sweep goes on where it stop
 
 import argparse
 import collections
+import inspect
 import json
 import os
 import signal
@@ -69,8 +70,11 @@ def try_one(name):
     start = time.perf_counter()
     try:
         is_text = name.startswith("hf:") and ":image" not in name
-        arguments = recipe.make_arguments(Sizes(batch=2, seq=64 if is_text else None), True)
-        budget = fxsize.budget(recipe.model, arguments.args, kwargs=arguments.kwargs, device="h100-80gb", steps=1)
+        arguments = recipe.make_arguments(Sizes(batch=2, seq=64, images=0) if is_text else Sizes(batch=2), True)
+        kwargs = dict(arguments.kwargs)
+        if is_text and "use_cache" in inspect.signature(recipe.model.forward).parameters:
+            kwargs["use_cache"] = False  # training needs no key/value cache, and some default ones are broken
+        budget = fxsize.budget(recipe.model, arguments.args, kwargs=kwargs, device="h100-80gb", steps=1)
         row |= {"outcome": "budget", "peak_bytes": budget.peak_bytes, "notes": sorted({n.code for n in budget.notes})}
     except (Exception, OutOfTime) as error:
         row |= {"outcome": "fails", "cause": cause_of(error)}

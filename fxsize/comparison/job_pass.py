@@ -14,7 +14,7 @@ from fxsize.compat.calls import CallLog, ForwardPass
 from fxsize.internals.modules import watching_calls
 from fxsize.job.loop import Loop
 from fxsize.job.options import Job
-from fxsize.job.recording import _FirstCall
+from fxsize.job.recording import FirstCall
 from fxsize.record.attempts import simulate
 from fxsize.record.simulation import Simulation
 from fxsize.results.trace import Allocation
@@ -50,7 +50,7 @@ def record_job_pass(job: Job, target: Target) -> JobPass:
 def _record(job: Job, simulation: Simulation) -> JobPass:
     instance = simulation.instance
     loop = Loop(job, instance, simulation.device.target.type, simulation.device.note)
-    watcher, first_call = _Watcher(simulation), _FirstCall(simulation)
+    watcher, first_call = _Watcher(simulation), FirstCall(simulation)
     simulation.begin_step()
     with (
         contextlib.suppress(_PassEnded),

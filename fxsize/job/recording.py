@@ -36,7 +36,7 @@ class Recording:
 
 def record_job(job: Job, simulation: Simulation, rank: int = 0) -> Recording:
     instance, ledger = simulation.instance, simulation.ledger
-    first_call = _FirstCall(simulation)
+    first_call = FirstCall(simulation)
     note_fast_path(instance.modules.values(), simulation.device)
     member = Rank() if job.parallel is None else job.parallel.join(simulation, rank)
     with member, watching_calls({"": instance.model} if job.step else {}, first_call.watch):
@@ -88,7 +88,7 @@ def _label_state(simulation: Simulation, optimizer: Any) -> None:
                     ledger.relabel(tensor, "optimizer_state", path)
 
 
-class _FirstCall:
+class FirstCall:
     """Describes the arguments of the model's first call, so that the forward pass can be analysed later."""
 
     def __init__(self, simulation: Simulation) -> None:

@@ -11,16 +11,16 @@ _POINTS_PER_INCH = 72
 _SHARP_DPI, _LEGIBLE_DPI = 144, 60
 _LONGEST_SIDE, _MOST_PIXELS = 32_000, 60_000_000  # Cairo stops at 32,767 a side, and takes 4 bytes a pixel
 
-_graphviz_lock = threading.Lock()  # Graphviz keeps global state
+graphviz_lock = threading.Lock()  # Graphviz keeps global state
 
 
 def graph_svg(analysis: Analysis, depth: int | None = None) -> bytes:
-    with _graphviz_lock:
+    with graphviz_lock:
         return _draw(_graph(analysis, depth, ".svg"), "svg", "dot")
 
 
 def graph_png(analysis: Analysis, depth: int | None = None) -> bytes:
-    with _graphviz_lock:
+    with graphviz_lock:
         graph = _graph(analysis, depth, ".png")
         graph.layout(prog="dot")
         width, height = (float(side) / _POINTS_PER_INCH + 1 for side in graph.graph_attr["bb"].split(",")[2:])

@@ -7,7 +7,7 @@ from dataclasses import replace
 from types import ModuleType
 
 from fxsize.errors import MissingDependencyError
-from fxsize.render.graphs.pictures import _graphviz_lock
+from fxsize.render.graphs.pictures import graphviz_lock
 from fxsize.render.timeline.shapes import Area, Drawing, Label, Shape, color_of
 
 _DOTS_PER_INCH = 144  # two dots to a pixel of the drawing
@@ -25,7 +25,7 @@ def to_png(drawing: Drawing) -> bytes:
             "The timeline as .svg or .html needs nothing more."
         ) from error
 
-    with _graphviz_lock:
+    with graphviz_lock:
         if _has_fonts(pygraphviz):
             return _paint(pygraphviz, drawing, "png")
         # A slim container has no font, and Cairo would draw boxes. GD has a small ASCII one built in.
