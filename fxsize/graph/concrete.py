@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ from fxsize.prepare.structures import find, tensors_in
 from fxsize.prepare.subject import Instance, Subject
 from fxsize.prepare.tensors import storage_bytes
 from fxsize.record.failures import blame_op
+from fxsize.record.recipes import map_leaves
 
 # Python functions of torch that would reach a mode as one call, and hide layers.
 _OPENED = (F.multi_head_attention_forward,)
@@ -95,6 +97,7 @@ class ConcreteTracer(TorchFunctionMode):
         self._paths = [""]
         self._origins: ByIdentity[_Origin] = ByIdentity()
         self._last_on_storage: ByIdentity[tuple[_Origin, tuple[Any, ...]]] = ByIdentity()
+        self._detached: ByIdentity[weakref.ref[torch.Tensor]] = ByIdentity()
         self._obstacle: Obstacle | None = None
         self._blamed = 0  # the id of the last error
         self._watch = OperatorWatch()
@@ -232,9 +235,12 @@ class ConcreteTracer(TorchFunctionMode):
         return result
 
     def _add_stray(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, work: Work) -> None:
-        if op is torch.ops.aten.detach.default and (origin := self._origins.get(args[0])):
-            self._origins[result] = origin  # autograd's own, as it saves or returns a tensor
+        if op is torch.ops.aten.detach.default:  # autograd's own, or that of a script which torch has optimised
+            self._detached[result] = weakref.ref(self._undetached(args[0]))
+            if origin := self._origins.get(args[0]):
+                self._origins[result] = origin
             return
+        args = map_leaves(tuple(args), torch.Tensor, self._undetached)
         owners = self._script_owners or {}
         path = next((owners[id(one)] for one in operands_of(args, kwargs) if id(one) in owners), self._paths[-1])
         self._paths.append(path)
@@ -242,6 +248,11 @@ class ConcreteTracer(TorchFunctionMode):
             self._add("call_function", op, args, kwargs, result, work)
         finally:
             self._paths.pop()
+
+    def _undetached(self, tensor: torch.Tensor) -> torch.Tensor:
+        reference = self._detached.get(tensor)
+        original = reference and reference()
+        return tensor if original is None else original
 
     def _add(
         self,

@@ -80,12 +80,14 @@ class Rows:
     def annotate(self, node: fx.Node, result: Any) -> None:
         """Leave on the node what stock ShapeProp does."""
         node.meta["type"] = type(result)
-        if isinstance(result, torch.Tensor):
+        if operands_of((result,), {}):
             node.meta["tensor_meta"] = self._metadata_of(result)
-        elif isinstance(result, (tuple, list)) and operands_of(result, {}):
-            node.meta["tensor_meta"] = fx.node.map_aggregate(result, self._metadata_of)
 
     def _metadata_of(self, value: Any) -> Any:
+        if isinstance(value, (tuple, list)):  # not rebuilt in its own class, which may insist on tensors
+            return tuple(map(self._metadata_of, value))
+        if type(value) is dict:
+            return {key: self._metadata_of(member) for key, member in value.items()}
         if not isinstance(value, torch.Tensor):
             return value
         if value.layout != torch.strided or value.is_nested:

@@ -235,9 +235,12 @@ def test_attention_projections_have_rows(mode):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("run_on", ["meta", "cpu"])
 @pytest.mark.parametrize("how", ["script", "trace"])
-def test_torchscript_layers_have_rows(how, run_on):
+@pytest.mark.parametrize("warm_up", [0, 4])
+def test_torchscript_layers_have_rows(how, run_on, warm_up):
     child, x = nn.Sequential(nn.Conv1d(2, 3, 3), nn.ReLU(), nn.Linear(6, 5)), torch.rand(4, 2, 8)
     model = nn.Sequential(torch.jit.script(child) if how == "script" else torch.jit.trace(child, x), nn.Tanh())
+    for _ in range(warm_up):  # torch rewrites a script after a few calls
+        model(x)
     analysis = fxsize.analyze(model, x, run_on=run_on)
     assert [(op.module, op.shape, op.params) for op in analysis.ops] == [
         ("0.0", (4, 3, 6), 21),
