@@ -89,6 +89,7 @@ def assemble(job: Job, target: Target, allocator: str | None, recording: Recordi
     """Replay a recording on the target's allocator, and account for the peak."""
     if job.parallel is not None:
         target = job.parallel.with_nccl(target)
+        notes = tuple(note for note in notes if note.code != "ddp-unwrapped")  # it advises `parallel`
     capacity = target.memory_bytes
     trace = MemoryTrace(
         recording.allocations,
