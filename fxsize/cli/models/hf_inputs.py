@@ -6,6 +6,7 @@ import inspect
 from typing import Any
 
 import torch
+from torch import nn
 
 from fxsize.cli.models.hf_media import audio_inputs, image_inputs, setting
 from fxsize.cli.models.hf_prompts import ImageLayout, image_layouts, trial
@@ -22,11 +23,17 @@ _ONE_LABEL_EACH = ("sequence-classification", "image-classification", "video-cla
 _LABEL_PER_TOKEN = ("causal-lm", "masked-lm", "image-text-to-text", "pretraining")
 
 
-def longest_seq(config: Any) -> int | None:
+def longest_seq(model: Any) -> int | None:
     """The number of positions that the configuration provides for."""
-    text = config.get_text_config()
+    text = model.config.get_text_config()
     positions = setting([text], "max_position_embeddings", "max_target_positions", "n_positions", "max_seq_len")
-    return positions if isinstance(positions, int) and positions > 0 else None
+    if not isinstance(positions, int) or positions <= 0:
+        return None
+    for path, table in model.named_modules():
+        is_positions = isinstance(table, nn.Embedding) and "position" in path and table.num_embeddings == positions
+        if is_positions and table.padding_idx is not None:  # positions then start after the padding index
+            return positions - table.padding_idx - 1
+    return positions
 
 
 def context_notes(seq: int, longest: int | None) -> list[Note]:
@@ -41,7 +48,7 @@ def context_notes(seq: int, longest: int | None) -> list[Note]:
 
 def ordinary_token(config: Any) -> int:
     """An id that stands for no padding, mask, image or other special token."""
-    special = set()
+    special: set[int] = set()
     for holder in (config, config.get_text_config()):
         for name, value in vars(holder).items():
             if name.endswith(("_id", "_index", "_idx")):
@@ -70,6 +77,7 @@ class _Maker:
         self._model, self._config, self._task, self._asked, self._train = model, model.config, task, sizes, train
         self._accepted = inspect.signature(model.forward).parameters
         self._batch, self._layout = sizes.batch or 1, layout
+        self._longest = longest_seq(model)
         self._token = ordinary_token(model.config)
         self._used: dict[str, Any] = {"batch": self._batch}
         self._kwargs: dict[str, Any] = {}
@@ -101,10 +109,8 @@ class _Maker:
         text = self._accepted.get("input_ids")
         if text and (takes_prompt or text.default is text.empty):
             return "input_ids"
-        if main in self._accepted:
-            return main
-        known = ("input_ids", "pixel_values", "input_features", "input_values")
-        return next((name for name in known if name in self._accepted), main)
+        known = ("input_ids", "pixel_values", "pixel_values_videos", "input_values", "input_features")
+        return next((name for name in (main, *known) if name in known and name in self._accepted), main)
 
     def _has_decoder(self) -> bool:
         """Whether the model reads a target sequence. Classifiers feed their decoder the input."""
@@ -128,7 +134,9 @@ class _Maker:
         return Input((self._batch, *shape), torch.int64, fill=0)
 
     def _usual_length(self, usual: int) -> int:
-        return min(usual, longest_seq(self._config) or usual)
+        if getattr(self._config, "axial_pos_embds", False):  # these train at their full length alone
+            return self._longest or usual
+        return min(usual, self._longest or usual)
 
     def _add_text(self) -> None:
         images = self._layout or self._find_layout()
@@ -139,7 +147,7 @@ class _Maker:
                 f"The images take {placeholders} of each sequence's tokens, so --seq must be more than that. "
                 "--images 0 leaves them out."
             )
-        self._notes += context_notes(seq, longest_seq(self._config))
+        self._notes += context_notes(seq, self._longest)
         shape = (_CHOICES, seq) if self._task == "multiple-choice" else (seq,)
         self._kwargs["input_ids"] = self._tokens(*shape)
         if "attention_mask" in self._accepted:
@@ -165,7 +173,8 @@ class _Maker:
         if "pixel_values" not in self._accepted or "return_loss" in self._accepted:
             return None
         asked = self._asked
-        count = 1 if asked.images is None else asked.images
+        wants_images = self._task not in ("causal-lm", "seq2seq") or asked.resolution is not None
+        count = int(wants_images) if asked.images is None else asked.images
         if count and (layout := _working_layout(self._model, self._task, count, asked.resolution)):
             return layout
         if count and (asked.images or asked.resolution):
@@ -177,6 +186,8 @@ class _Maker:
         message = "The inputs are text alone: the vision tower holds its weights but does not run."
         if count:
             message += " fxsize cannot make up images for this model; --inputs-from takes a processor's output."
+        elif asked.images is None:
+            message += " --images adds images."
         self._notes.append(Note("text-only", message))
         return None
 
@@ -201,7 +212,7 @@ class _Maker:
         else:  # from speech or an image, the target is the only sequence
             length = self._asked.target_seq or self._asked.seq or self._usual_length(_USUAL_TRANSCRIPT)
             self._used["seq"] = length
-            self._notes += context_notes(length, longest_seq(self._config))
+            self._notes += context_notes(length, self._longest)
         self._used["target_seq"] = length
         return length
 

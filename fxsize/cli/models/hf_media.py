@@ -1,8 +1,11 @@
 """Made-up images, video and audio for a transformers model."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from fxsize.cli.models.recipe import Sizes
 from fxsize.errors import OptionError
@@ -42,6 +45,8 @@ def channels_of(config: Any) -> int:
 def image_inputs(model: Any, task: str, batch: int, asked: Sizes) -> tuple[dict[str, Any], Sizes]:
     """For a model whose main input is an image or a clip."""
     configs, accepted = vision_configs(model.config), inspect.signature(model.forward).parameters
+    if "spatial_shapes" in accepted:
+        return _patch_sequences(model, batch, asked.resolution)
     usual = pair(setting(configs, "image_size", "crop_size") or _USUAL_SIDE.get(task, 224))
     resolution = asked.resolution or usual
     name = "pixel_values" if "pixel_values" in accepted else "pixel_values_videos"
@@ -52,6 +57,19 @@ def image_inputs(model: Any, task: str, batch: int, asked: Sizes) -> tuple[dict[
     if resolution != usual and "interpolate_pos_encoding" in accepted:
         kwargs["interpolate_pos_encoding"] = True
     return kwargs, Sizes(resolution=resolution, frames=frames)
+
+
+def _patch_sequences(model: Any, batch: int, asked: tuple[int, int] | None) -> tuple[dict[str, Any], Sizes]:
+    """For a model whose processor cuts each image into patches."""
+    configs = vision_configs(model.config)
+    patch, side = setting(configs, "patch_size"), math.isqrt(setting(configs, "num_patches") or 256)
+    rows, columns = (max(length // patch, 1) for length in asked) if asked else (side, side)
+    kwargs = {
+        "pixel_values": Input((batch, rows * columns, channels_of(model.config) * patch * patch), model.dtype),
+        "pixel_attention_mask": Input((batch, rows * columns), torch.int32, fill=1),
+        "spatial_shapes": torch.tensor([[rows, columns]]).repeat(batch, 1),
+    }
+    return kwargs, Sizes(resolution=(rows * patch, columns * patch))
 
 
 def audio_inputs(model: Any, name: str, batch: int, asked: Sizes) -> tuple[dict[str, Any], Sizes]:

@@ -53,7 +53,7 @@ def hf_recipe(config: Any, options: HfOptions | None = None) -> Recipe:
         built += " Its layers are transformers' own, as with from_pretrained(use_kernels=False), not Hub kernels."
     notes.insert(0, Note("hf-model", built))
     make_arguments = functools.partial(make_hf_arguments, model, task)
-    longest = longest_seq(model.config)
+    longest = longest_seq(model)
     if options.lora:
         model, note = _add_lora(model, task, options.lora, options.lora_targets)
         notes.append(note)
