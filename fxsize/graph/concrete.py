@@ -251,7 +251,7 @@ class ConcreteTracer(TorchFunctionMode):
 
     def _undetached(self, tensor: torch.Tensor) -> torch.Tensor:
         reference = self._detached.get(tensor)
-        original = reference and reference()
+        original = None if reference is None else reference()
         return tensor if original is None else original
 
     def _add(

@@ -10,7 +10,7 @@ import torch
 from fxsize.graph.operators import OperatorWatch
 from fxsize.graph.rows import storages_of
 from fxsize.internals.patches import patched
-from fxsize.internals.tracing import without_pack_hook
+from fxsize.internals.tracing import with_pack_hook, without_pack_hook
 from fxsize.prepare.structures import find, tensors_in
 
 
@@ -42,7 +42,7 @@ class SavedTensors:
         # torch.func's gradient transforms refuse to run under any such hooks.
         with (
             patched({"torch.autograd.graph:disable_saved_tensors_hooks": step_aside}),
-            torch.autograd.graph.saved_tensors_hooks(self.pack, lambda saved: saved.tensor),
+            with_pack_hook(self.pack, lambda saved: saved.tensor),
         ):
             yield
 

@@ -50,6 +50,16 @@ def current_pack_hook() -> Any:
 
 
 @contextlib.contextmanager
+def with_pack_hook(pack: Callable[..., Any], unpack: Callable[..., Any]) -> Iterator[None]:
+    """Like torch's `saved_tensors_hooks`, which a simulation replaces in order to follow the model's own hooks."""
+    _push_saved_tensor_hooks(pack, unpack)
+    try:
+        yield
+    finally:
+        _pop_saved_tensor_hooks()
+
+
+@contextlib.contextmanager
 def without_pack_hook(pack: Any) -> Iterator[None]:
     """Set the innermost saved-tensor hooks aside, if they are those of `pack`."""
     hooks = _top_saved_tensor_hooks(True)
