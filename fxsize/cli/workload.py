@@ -12,7 +12,7 @@ from fxsize.cli.models.hf_models import HfOptions
 from fxsize.cli.models.load import load_model
 from fxsize.cli.models.recipe import Arguments, Recipe, Sizes
 from fxsize.cli.models.source import find_object, users_code
-from fxsize.cli.models.weightless import build_real, build_weightless
+from fxsize.cli.models.weightless import Machine, build_real, build_weightless
 from fxsize.cli.values import SIZE_LETTERS, InputSpec
 from fxsize.errors import OptionError
 from fxsize.planning.batches import Batch
@@ -31,7 +31,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def recipe_of(options: argparse.Namespace, *, trains: bool = True, sees_cuda: bool = True) -> Recipe:
+def recipe_of(options: argparse.Namespace, *, trains: bool = True, device: Machine = "cuda") -> Recipe:
     given = {name: getattr(options, name) for name in _HF_FLAGS if getattr(options, name)}
     if given and not options.model.startswith("hf:"):
         name = next(iter(given))
@@ -45,27 +45,27 @@ def recipe_of(options: argparse.Namespace, *, trains: bool = True, sees_cuda: bo
         hf=HfOptions(**given, precision=getattr(options, "precision", None), trains=trains),
         resolution=getattr(options, "resolution", None),
         real_weights=options.real_weights,
-        sees_cuda=sees_cuda,
+        device=device,
     )
 
 
 class Workload:
     """`arguments()` are the inputs as the flags give them; with a size, as they would be with that flag."""
 
-    def __init__(self, options: argparse.Namespace, *, sees_cuda: bool = True) -> None:
-        self._options, self._sees_cuda = options, sees_cuda
+    def __init__(self, options: argparse.Namespace, *, device: Machine = "cuda") -> None:
+        self._options, self._device = options, device
         self._trains = check_mode(getattr(options, "mode", "inference")) == "train"
         parse_precision(options.precision)
         if options.inputs_from and options.input:
             raise OptionError("--inputs-from gives all the inputs, so leave --input out.")
         self.sizes = Sizes(**{name: getattr(options, name, None) for name in _SIZES})
-        self.recipe = recipe_of(options, trains=self._trains, sees_cuda=sees_cuda)
+        self.recipe = recipe_of(options, trains=self._trains, device=device)
         self.model = self.recipe.model
         self.makes_up_inputs = bool(self.recipe.make_arguments) and not (options.input or options.inputs_from)
 
     def run_users_code(self, call: Callable[[], Any]) -> Any:
         """In the conditions in which the model was built."""
-        return (build_real if self._options.real_weights else build_weightless)(call, sees_cuda=self._sees_cuda)
+        return (build_real if self._options.real_weights else build_weightless)(call, device=self._device)
 
     def find(self, reference: str) -> Any:
         return self.run_users_code(lambda: find_object(reference))
@@ -138,7 +138,7 @@ class Workload:
             # Real where it can be, since masks and lengths decide paths. A search may ask for terabytes.
             build = build_weightless if is_trial else build_real
             with users_code(f"Calling {reference}"):
-                found = build(functools.partial(found, **used), sees_cuda=self._sees_cuda)
+                found = build(functools.partial(found, **used), device=self._device)
         return Arguments(*split_inputs(found, None), Sizes(**used))
 
 

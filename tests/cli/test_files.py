@@ -58,6 +58,32 @@ def test_a_training_script_runs_as_it_would_on_the_target(run, write, net):
     assert outcome.err.count("imported for cuda") == 1
 
 
+@pytest.mark.parametrize(("card", "dtype"), [("t4", "float16"), ("h100", "bfloat16")])
+def test_a_script_may_ask_about_its_card_and_keep_things_there(run, write, card, dtype):
+    write(
+        "gpu.py",
+        """
+        import torch
+        from net import Net
+        torch.set_default_device("cuda")
+        torch.cuda.set_device(0)
+        torch.cuda.manual_seed(0)
+        print(torch.cuda.get_device_name())
+        with torch.device("cuda"):
+            model = Net().to(torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16)
+        model = torch.compile(model)
+        labels = torch.randint(10, (8,), device="cuda")
+        criterion = torch.nn.CrossEntropyLoss(torch.ones(10)).cuda()
+
+        def loss(output):
+            return criterion(output.float(), labels)
+        """,
+    )
+    outcome = run(f"budget gpu.py:model -i 8,64 --loss gpu.py:loss -d {card} --json")
+    assert outcome.data["settings"]["inputs"] == f"x: 8×64 {dtype}"
+    assert card in outcome.err and torch.empty(1).is_cpu
+
+
 def test_relative_imports_and_awkward_names(run, write):
     write("pack/__init__.py", "")
     write("pack/parts.py", "WIDTH = 4")

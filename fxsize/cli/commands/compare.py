@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> Answer:
     from fxsize.cli.job import budget_options
     from fxsize.cli.workload import Workload
 
-    workload = Workload(options, sees_cuda=device != "cpu")
+    workload = Workload(options, device=device)
     arguments = workload.arguments()
     job = budget_options(options, workload)
     comparison = fxsize.compare(workload.model, arguments.args, kwargs=arguments.kwargs, device=device, **job)

@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> Answer:
     from fxsize.cli.workload import Workload
     from fxsize.planning.search import DoesNotFitError, fit
 
-    workload, varied = Workload(options), options.search
+    workload, varied = Workload(options, device=device), options.search
     first = _first_size(workload, varied)
     start, width = first if isinstance(first, tuple) else (first, first)
 

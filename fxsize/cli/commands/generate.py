@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> Answer:
     from fxsize.cli.models.hf_inputs import context_notes
     from fxsize.cli.workload import Workload
 
-    workload = Workload(options, sees_cuda=device != "cpu")
+    workload = Workload(options, device=device)
     arguments = workload.arguments()
     keywords = dict(arguments.kwargs)
     if workload.makes_up_inputs and "input_ids" not in keywords:

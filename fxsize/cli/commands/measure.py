@@ -28,12 +28,10 @@ def register(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> Answer:
     check_destinations(options, "measurement")
-    import torch
-
     from fxsize.cli.job import job_options
     from fxsize.cli.workload import Workload
 
-    workload = Workload(options, sees_cuda=options.device != "cpu" and torch.cuda.is_available())
+    workload = Workload(options, device="cpu" if options.device == "cpu" else None)
     arguments = workload.arguments()
     job = job_options(options, workload)
     measurement = fxsize.measure(workload.model, arguments.args, kwargs=arguments.kwargs, device=options.device, **job)

@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> Answer:
     check_table_flags(options)
     from fxsize.cli.workload import Workload
 
-    workload = Workload(options, sees_cuda=options.run_on != "cpu")
+    workload = Workload(options, device=None if options.run_on == "cuda" else "cpu")
     arguments = workload.arguments()
     analysis = fxsize.analyze(
         workload.model,

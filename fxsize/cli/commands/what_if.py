@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> Answer:
 
     # One model serves every row. Mixed precision keeps its weights as they are built; the others cast them.
     options.precision = next((name for name in options.precisions or () if name.endswith("-mixed")), None)
-    workload = Workload(options, sees_cuda=devices != ["cpu"])
+    workload = Workload(options, device=devices[0])
     job = budget_options(options, workload)
     job.update(precision=None, precisions=options.precisions, devices=devices)
 

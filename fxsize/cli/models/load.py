@@ -10,7 +10,7 @@ from fxsize.cli.models.recipe import Recipe
 from fxsize.cli.models.source import make_model, models_in
 from fxsize.cli.models.timm_models import timm_recipe
 from fxsize.cli.models.torchvision_models import torchvision_recipe
-from fxsize.cli.models.weightless import build_real, build_weightless
+from fxsize.cli.models.weightless import Machine, build_real, build_weightless
 from fxsize.errors import OptionError, import_optional
 
 _FORMS = "torchvision:NAME, timm:NAME, hf:NAME, file.py:NAME or package.module:NAME"
@@ -23,7 +23,7 @@ def load_model(
     hf: HfOptions | None = None,
     resolution: tuple[int, int] | None = None,
     real_weights: bool = False,
-    sees_cuda: bool = True,
+    device: Machine = "cuda",
 ) -> Recipe:
     """`arguments` go to the constructor, or into a transformers configuration."""
     source, _, name = reference.partition(":")
@@ -46,7 +46,7 @@ def load_model(
             made.append(Recipe(make_model(_with_name(reference), arguments or {})))
         return made[0].model
 
-    (build_real if real_weights else build_weightless)(make, sees_cuda=sees_cuda)
+    (build_real if real_weights else build_weightless)(make, device=device)
     return made[0]
 
 

@@ -15,14 +15,21 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from fxsize.cards.card import Card
+from fxsize.devices.cuda_api import cuda_answers
+from fxsize.devices.rules import Device
+from fxsize.internals.answers import constant
 from fxsize.internals.frames import is_installed
 from fxsize.internals.isolation import preserved_random_state
-from fxsize.internals.modes import DispatchMode
+from fxsize.internals.modes import DispatchMode, default_device
 from fxsize.internals.patches import Replacement, patched
-from fxsize.internals.private import storage_address
+from fxsize.internals.private import TORCH_RELEASE, factory_functions, storage_address
+from fxsize.job.options import target_of
 from fxsize.prepare.tensors import CPU, META, TensorCopies
+from fxsize.record.notebook import Notebook
 
 T = TypeVar("T")
+Machine = str | Card | None  # a target, or None for the machine at hand
 
 SMALL_ELEMENTS = 1 << 18
 # Thousands of small weights add up, so past this many elements in all, only tiny ones are made for real.
@@ -33,14 +40,13 @@ _WEIGHT_FACTORIES = frozenset({"empty", "empty_strided", "rand", "randn"})
 _FILLS = frozenset({"normal_", "uniform_", "fill_", "zero_", "erfinv_", "clamp_"})
 
 
-def build_weightless(make: Callable[[], T], *, sees_cuda: bool = True) -> T:
+def build_weightless(make: Callable[[], T], *, device: Machine = "cuda") -> T:
     """Call `make`. The parameters of a module that it returns are on meta, and its small buffers have their values.
 
-    `.cuda()` and `device="cuda"` change nothing. The user's own code gets `sees_cuda` from `torch.cuda.is_available()`,
-    so that it picks the device that it would pick on the target.
+    `.cuda()` and `device="cuda"` change nothing, and `torch.cuda` answers as it would on `device`.
     """
     mode = _LargeOnMeta()
-    with _on_one_device(sees_cuda), mode, warnings.catch_warnings():
+    with _on_one_device(device), mode, warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*copying from a non-meta parameter")
         made = make()
     if isinstance(made, nn.Module):
@@ -48,23 +54,29 @@ def build_weightless(make: Callable[[], T], *, sees_cuda: bool = True) -> T:
     return made
 
 
-def build_real(make: Callable[[], T], *, sees_cuda: bool = True) -> T:
+def build_real(make: Callable[[], T], *, device: Machine = "cuda") -> T:
     """Like `build_weightless`, but every tensor is real, on the CPU."""
-    with _on_one_device(sees_cuda):
+    with _on_one_device(device):
         return make()
 
 
 @contextlib.contextmanager
-def _on_one_device(sees_cuda: bool) -> Iterator[None]:
-    def is_available(original: Callable[[], bool]) -> bool:
-        return original() if is_installed(sys._getframe(2)) else sees_cuda
-
+def _on_one_device(device: Machine) -> Iterator[None]:
     def load(original: Callable[..., Any], file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         return original(file, "meta" if str(map_location) == "meta" else CPU, *args, **kwargs)
 
-    answers: dict[str, Replacement] = {"torch.cuda:is_available": is_available, "torch:load": load}
+    answers = {**_cuda_answers(device), "torch:load": load, "torch:set_default_device": constant(None)}
     with preserved_random_state(CPU), patched(answers), _NoCard():
         yield
+
+
+def _cuda_answers(device: Machine) -> dict[str, Replacement]:
+    if device is None:
+        return {}
+    target = target_of(device)
+    if target.type == "cpu":
+        return {"torch.cuda:is_available": lambda original: is_installed(sys._getframe(2)) and original()}
+    return cuda_answers(Device(target, TORCH_RELEASE, Notebook().add), empty_cache=lambda: None)
 
 
 def _names_card(value: Any) -> bool:
@@ -82,7 +94,8 @@ class _NoCard(TorchFunctionMode):
             return args[0]
         if func is torch.Tensor.cpu and args[0].is_meta:
             return args[0]
-        if _names_card(kwargs.get("device")):
+        device = kwargs.get("device")
+        if _names_card(default_device() if device is None and func in factory_functions() else device):
             kwargs = {**kwargs, "device": CPU}
         if func is torch.Tensor.to and len(args) > 1 and _names_card(args[1]):
             args = (args[0], CPU, *args[2:])
