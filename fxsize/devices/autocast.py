@@ -8,8 +8,9 @@ import torch
 
 from fxsize.devices.autocast_lists import POLICIES
 from fxsize.devices.rules import Device
+from fxsize.internals.card_kernels import autocast_ops
 from fxsize.internals.kernels import AUTOCAST_LAYER
-from fxsize.internals.ops import find_op, is_autocast
+from fxsize.internals.ops import find_op
 from fxsize.internals.private import is_view
 
 
@@ -23,6 +24,7 @@ class Autocast(contextlib.ExitStack):
     def __init__(self, device: Device) -> None:
         super().__init__()
         self._device_type = device.target.type
+        self._note = device.note
         self._registered = False
         self._cache: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.callback(self.clear_cache)
@@ -30,10 +32,10 @@ class Autocast(contextlib.ExitStack):
     def switch(self, on: bool) -> None:
         if on and not self._registered:
             self._registered = True
+            policies = POLICIES[self._device_type]
             kernels = {
-                name: functools.partial(self._run, getattr(self, f"_{policy}"))
-                for name, policy in POLICIES[self._device_type].items()
-                if is_autocast(name, self._device_type)
+                name: functools.partial(self._run, getattr(self, f"_{policies.get(name, 'unknown')}"))
+                for name in autocast_ops(self._device_type)
             }
             self.enter_context(AUTOCAST_LAYER.using(kernels))
         AUTOCAST_LAYER.switch(on)
@@ -71,6 +73,11 @@ class Autocast(contextlib.ExitStack):
     def _fp32(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._call_in(torch.float32, op, args, kwargs)
 
+    def _fp32_inside(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Computed in fp32, and returned in the dtype of the first operand."""
+        result, dtype = self._fp32(op, args, kwargs), args[0].dtype
+        return tuple(tensor.to(dtype) for tensor in result) if isinstance(result, tuple) else result.to(dtype)
+
     def _promote(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operands = [member for arg in args for member in (arg if isinstance(arg, list) else [arg])]
         is_wide = any(_is_eligible(operand) and operand.dtype is torch.float32 for operand in operands)
@@ -88,6 +95,16 @@ class Autocast(contextlib.ExitStack):
         if op is find_op("aten::norm.Scalar"):
             return torch.ops.aten.norm.ScalarOpt_dtype(*(*args, 2)[:2], dtype=dtype)
         return torch.ops.aten.norm.ScalarOpt_dim_dtype(*(*args, False)[:4], dtype=dtype)
+
+    def _as_given(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+    def _unknown(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._note(
+            "autocast-rule-unknown",
+            f"{op.name()} has an autocast rule that fxsize does not know, so its operands were left as they were.",
+        )
+        return op(*args, **kwargs)
 
     def _banned(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise RuntimeError(

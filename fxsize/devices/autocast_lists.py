@@ -1,6 +1,6 @@
 """Which operators autocast treats in which way. An operator that this torch does not autocast is skipped.
 
-Sources: ATen/autocast_mode.h for CUDA and ATen/autocast_mode.cpp for the CPU.
+Sources: ATen/autocast_mode.h for CUDA, ATen/autocast_mode.cpp for the CPU, and torchvision/_autograd_registrations.py.
 """
 
 _CUDA = {
@@ -28,6 +28,7 @@ _CUDA = {
     "fp32_overload": "norm.Scalar norm.ScalarOpt_dim",
     "promote": "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add",
     "banned": "binary_cross_entropy",
+    "as_given": "_cudnn_rnn",  # the rule that picks it has already cast
 }
 
 _CPU = {
@@ -55,8 +56,15 @@ _CPU = {
     "promote": "stack cat index_copy",
 }
 
+_TORCHVISION = {"fp32": "nms", "fp32_inside": "roi_align roi_pool ps_roi_align ps_roi_pool deform_conv2d"}
+
 # The policy of each operator, by device type.
 POLICIES = {
-    device_type: {f"aten::{name}": policy for policy, names in lists.items() for name in names.split()}
-    for device_type, lists in (("cuda", _CUDA), ("cpu", _CPU))
+    device_type: {
+        f"{namespace}::{name}": policy
+        for namespace, lists in (("aten", own), ("torchvision", _TORCHVISION))
+        for policy, names in lists.items()
+        for name in names.split()
+    }
+    for device_type, own in (("cuda", _CUDA), ("cpu", _CPU))
 }

@@ -8,6 +8,12 @@ from fxsize.internals.kernels import plain_torch
 from fxsize.internals.private import require
 
 _AUTOGRAD = require("torch._C:DispatchKey").Autograd
+_registered_for = require("torch._C:_dispatch_get_registrations_for_dispatch_key")
+
+
+def autocast_ops(device_type: str) -> list[str]:
+    """The operators that the device's autocast handles, in torch and in the libraries imported so far."""
+    return _registered_for(f"Autocast{device_type.upper()}")
 
 
 def run_whole(op: Any, *args: Any) -> Any:

@@ -81,8 +81,3 @@ class Operator:
             if len(others) == len(names) + 1 and [other.name for other in others if other.name != "generator"] == names:
                 return overload
         return None
-
-
-def is_autocast(name: str, device_type: str) -> bool:
-    """Whether the installed torch has an autocast kernel for the operator."""
-    return find_op(name) is not None and bool(_has_kernel(name, f"Autocast{device_type.upper()}"))

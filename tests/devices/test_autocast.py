@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxsize.devices.autocast_lists import POLICIES
 from fxsize.errors import ModelError
-from fxsize.internals.ops import find_op, is_autocast
+from fxsize.internals.card_kernels import autocast_ops
+from fxsize.internals.ops import find_op
 from fxsize.record.recipes import leaves
 from tests.devices.autocast_calls import CALLS
 from tests.devices.simulated import backward, leaf, needs_cuda_build, run_on
@@ -39,8 +40,7 @@ def header_lists():
 
 
 def registered(device_type):
-    names = torch._C._dispatch_get_all_op_names()
-    return sorted(name[6:] for name in names if name.startswith("aten::") and is_autocast(name, device_type))
+    return sorted(name.removeprefix("aten::") for name in autocast_ops(device_type) if name.startswith("aten::"))
 
 
 def dtypes_of(name, device, dtypes):
@@ -105,8 +105,7 @@ def test_every_op_of_the_header_has_its_policy():
 def test_every_op_with_an_autocast_kernel_is_listed(device_type):
     names = registered(device_type)
     assert len(names) > 100
-    # The recurrent layers' rule does the casting of _cudnn_rnn.
-    assert {name for name in names if f"aten::{name}" not in POLICIES[device_type]} <= {"_cudnn_rnn", "miopen_rnn"}
+    assert {name for name in names if f"aten::{name}" not in POLICIES[device_type]} <= {"miopen_rnn"}  # AMD's
 
 
 @needs_cuda_build
@@ -154,3 +153,33 @@ def test_binary_cross_entropy_is_refused_as_on_a_card():
 
     with pytest.raises(ModelError, match="Use binary_cross_entropy_with_logits"):
         run_on("t4", loss)
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize("device", ["cpu", "a100-80gb"])
+def test_torchvisions_ops_compute_in_fp32_as_they_really_do(device):
+    ops = pytest.importorskip("torchvision").ops
+
+    def detect(device_type):
+        with torch.autocast(device_type, torch.bfloat16):
+            boxes = torch.tensor([[0.0, 0.0, 4.0, 4.0], [0.0, 0.0, 4.0, 3.9]], device=device_type)
+            kept = ops.nms(boxes, torch.tensor([0.9, 0.5], dtype=torch.bfloat16, device=device_type), 0.5)
+            pooled = ops.roi_align(torch.ones(1, 3, 8, 8, dtype=torch.bfloat16), [boxes], 2)
+        return kept.tolist(), pooled.dtype
+
+    run = run_on(device, lambda: detect("cpu" if device == "cpu" else "cuda"))
+    assert run.result == detect("cpu")
+    assert run.made("roi_align") == [2 * 3 * 2 * 2 * 4]
+
+
+def test_an_autocast_rule_of_another_library_is_noted():
+    with torch.library._scoped_library("fxsize_autocast_test", "DEF") as library:
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", torch.empty_like, "Meta")
+        torch.library.register_autocast("fxsize_autocast_test::twice", "cuda", torch.float16, lib=library)
+
+        def call():
+            with torch.autocast("cuda"):
+                torch.ops.fxsize_autocast_test.twice(torch.empty(4))
+
+        assert "autocast-rule-unknown" in run_on("t4", call).notes

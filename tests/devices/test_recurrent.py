@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import fxsize
 from benchmarks.cpu_accuracy import miss
@@ -24,6 +24,16 @@ class Sequences(nn.Module):
         if self.lengths is None:
             return self.layer(x)[0]
         return self.layer(pack_padded_sequence(x, self.lengths))[0].data
+
+
+class Packing(nn.Module):
+    def forward(self, x):
+        return PackedSequence(x.flatten(0, 1)[:10], pack_padded_sequence(x, [5, 3, 2]).batch_sizes)
+
+
+class Unpacking(nn.Module):
+    def forward(self, packed):
+        return packed.data
 
 
 @needs_onednn
@@ -97,7 +107,7 @@ def test_emulated_bf16_is_unrolled_and_noted():
     "make",
     [
         lambda: Sequences(nn.LSTM(4, 6, 2, bidirectional=True, batch_first=True)),
-        lambda: Sequences(nn.GRU(4, 6, bias=False), [5, 3, 2]),
+        lambda: nn.Sequential(Packing(), Sequences(nn.GRU(4, 6, bias=False)), Unpacking()),
         lambda: nn.Sequential(nn.Flatten(0, 1), Sequences(nn.LSTMCell(4, 6))),
         lambda: nn.Sequential(nn.Flatten(0, 1), Sequences(nn.LSTMCell(4, 6, bias=False))),
         lambda: nn.Sequential(nn.Flatten(0, 1), nn.GRUCell(4, 6)),

@@ -43,11 +43,11 @@ def _axes(tensor: torch.Tensor, dims: Collection[int]) -> tuple[list[_Axis], lis
 
 
 def _threads_at_once(device: Device) -> int:
-    """Source: the table of compute capabilities in the CUDA C++ Programming Guide."""
+    """Source: CUDA_MAX_THREADS_PER_SM in torch/headeronly/macros/Macros.h."""
     major, minor = device.target.capability
     if (major, minor) == (7, 5):
         return 1024
-    return 1536 if (major == 8 and minor) or major >= 11 else 2048
+    return 1536 if (major == 8 and minor) or major == 12 else 2048
 
 
 def _block(first: int, second: int, most: int) -> tuple[int, int]:
