@@ -7,12 +7,15 @@ import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from fxsize.devices import kernels
 from fxsize.devices.autocast import Autocast
 from fxsize.devices.cuda_api import cuda_answers
 from fxsize.devices.rules import Device, choice
 from fxsize.internals import answers
 from fxsize.internals.kernels import CHOICE_LAYER
+from fxsize.internals.modes import has_own_dispatch
 from fxsize.internals.ops import run_composite
 from fxsize.internals.patches import patched
 from fxsize.prepare.wrappers import WRAPPER_NOTES
@@ -27,6 +30,9 @@ def behaving_as(device: Device, empty_cache: Callable[[], None]) -> Iterator[Non
     """Meta tensors get the device's kernels and autocast, and torch.cuda answers as its card would."""
 
     def choose(rule: Callable[..., Any], op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(arg, torch.Tensor) and has_own_dispatch(type(arg)) for arg in args):
+            with CHOICE_LAYER.bypassed():  # a subclass, such as a nested tensor, makes its own choice
+                return op(*args, **kwargs)
         result = rule(device, *args, **kwargs)
         return run_composite(op, *args, **kwargs) if result is NotImplemented else result
 

@@ -82,17 +82,34 @@ def backward_answers(
         with during(), reentered(function_mode):
             return original(*args, **kwargs)
 
-    return {"torch.autograd:_engine_run_backward": run_backward}
+    def enter_hooks(original: Callable[[Any], None], hooks: Any) -> None:
+        """A hook that offloads a saved tensor runs inside an op, where the mode is set aside too."""
+        if type(hooks).__module__ == "torch.utils.checkpoint":
+            return original(hooks)
+        pack = hooks.pack_hook
+        hooks.pack_hook = reentered(function_mode)(pack)
+        try:
+            original(hooks)
+        finally:
+            hooks.pack_hook = pack
+
+    return {
+        "torch.autograd:_engine_run_backward": run_backward,
+        "torch.autograd.graph:saved_tensors_hooks.__enter__": enter_hooks,
+    }
 
 
 def eager_answers(on_compiled_call: Callable[[], None]) -> dict[str, Replacement]:
-    """Functions under torch.compile run as written."""
+    """Functions under torch.compile, and the branches of torch.cond, run as written."""
 
     def no_compiler(original: Any, compiler: Any) -> None:
         if compiler:
             on_compiled_call()
 
-    return {"torch._dynamo.eval_frame:_callback_from_stance": no_compiler}
+    def cond(original: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+        return (true_fn if pred else false_fn)(*operands)
+
+    return {"torch._dynamo.eval_frame:_callback_from_stance": no_compiler, "torch:cond": cond}
 
 
 class RandomState:

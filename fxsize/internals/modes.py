@@ -15,6 +15,7 @@ _function_mode_count = require("torch._C:_len_torch_function_stack")
 _function_mode_at = require("torch._C:_get_function_stack_at")
 _push_function_mode = require("torch._C:_push_on_torch_function_stack")
 _pop_function_mode = require("torch._C:_pop_torch_function_stack")
+_with_function_modes = require("torch._C:_EnableTorchFunction")
 _NO_DISPATCH = require("torch._C:_disabled_torch_dispatch_impl")
 _DeviceContext = require("torch.utils._device:DeviceContext")
 
@@ -50,7 +51,7 @@ def default_device() -> torch.device | None:
 @contextlib.contextmanager
 def reentered(mode: Any) -> Iterator[None]:
     """Make a function mode active inside a call that it is handling itself."""
-    with contextlib.nullcontext() if mode in function_modes() else mode:
+    with _with_function_modes(), contextlib.nullcontext() if mode in function_modes() else mode:
         yield
 
 

@@ -1,5 +1,6 @@
 """Running a job as often as it takes to settle what was not given: input dtypes, and conditions on unknown values."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -17,6 +18,19 @@ from fxsize.results.base import Note
 T = TypeVar("T")
 
 MOST_RETRIES = 8
+
+# What an error says when the fault is not the model's, and what to add to it.
+_LIMITS = (
+    (
+        r"higherorderoperator",
+        "Higher-order operators, such as flex_attention, cannot be followed. Use the model's plain implementation.",
+    ),
+    (
+        r"cuda driver|nvidia driver|compiled with cuda|aten_cuda|no cuda gpus",
+        "This call needs a real GPU, as torch.Generator('cuda') does. Leave it out of the job, or use fxsize.measure.",
+    ),
+    (r"\bmeta\b", "This code needs real memory, which meta tensors lack. fxsize.measure runs it for real."),
+)
 
 
 @dataclass
@@ -111,6 +125,5 @@ def _hints(error: Exception, notes: tuple[Note, ...]) -> list[str]:
             f"Values read at {assumed[-1]} were assumed, which may be the cause. Pass real tensors as inputs, and a "
             "model with real weights."
         ]
-    if "meta" in str(error).lower().split() or "meta tensor" in str(error).lower():
-        return ["This code needs real memory, which meta tensors lack. fxsize.measure runs it for real."]
-    return []
+    said = "" if isinstance(error, FxsizeError) else str(error).lower()
+    return [hint for signs, hint in _LIMITS if re.search(signs, said)][:1]

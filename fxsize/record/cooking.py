@@ -44,7 +44,8 @@ class Kitchen:
     def _schedule(self, wanted: Operand, use_weights: bool) -> list[Recipe]:
         order: list[Recipe] = []
         seen: set[int] = set()
-        nbytes, flops = self._bytes, self._flops
+        # Stand-ins are cheap and fleeting, and must stay possible after real weights have used the limit up.
+        nbytes, flops = (self._bytes, self._flops) if use_weights else (0, 0)
         stack: list[Operand | Recipe] = [wanted]
         while stack:
             item = stack.pop()
@@ -62,7 +63,7 @@ class Kitchen:
                 stack += [recipe, *recipe.operands]
             if nbytes > BYTE_LIMIT or flops > FLOP_LIMIT:
                 raise OverLimit
-        if use_weights:  # stand-ins are cheap and fleeting, and must stay possible after real weights ran out
+        if use_weights:
             self._bytes, self._flops = nbytes, flops
         return order
 

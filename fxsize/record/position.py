@@ -2,12 +2,14 @@
 
 import bisect
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from fxsize.errors import ModelError
 from fxsize.internals.private import current_autograd_node, next_sequence_number, sequence_number
 
 # Kept on the error itself: holding an error that the model catches would keep its frames' tensors alive.
@@ -21,6 +23,7 @@ def failed_module(error: BaseException) -> str | None:
 
 class Position:
     def __init__(self) -> None:
+        self._thread = threading.get_ident()
         self.step = 0
         self.phase = "setup"
         self.tick = 0  # counts operators
@@ -52,6 +55,10 @@ class Position:
     def watch_call(
         self, path: str, module: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if threading.get_ident() != self._thread:
+            raise ModelError(
+                "A module is called from another thread, where it cannot be followed. Call it in this one."
+            )
         is_outermost = not self.stack and self.phase in ("forward", "loss", "optimizer")
         if is_outermost:
             self.phase = "forward"

@@ -37,13 +37,15 @@ _WITHOUT_EFFECT = frozenset(
 )
 # Their kernels read an operand that is really on the host.
 _READS_HOST_OPERAND = frozenset({"_pack_padded_sequence"})
+# Their output lies in a larger storage, which a plan cannot describe.
+_OVERSIZED_OUTPUT = frozenset({"col2im"})
 
 _Tensor = torch.Tensor
 _empty_strided = torch.empty_strided
 
 
 def _is_never_planned(op: Operator) -> bool:
-    return op.has_out_argument or op.changes_layout or op.name in _READS_HOST_OPERAND
+    return op.has_out_argument or op.changes_layout or op.name in _READS_HOST_OPERAND | _OVERSIZED_OUTPUT
 
 
 class Recorder(DispatchMode):
@@ -291,7 +293,9 @@ class Recorder(DispatchMode):
             return self._planned(op, args, {**kwargs, "device": META})
         if device != META and not any(tensor.is_meta for tensor in tensors):
             result = run_on_cpu(op, args, kwargs, seed=self._position.tick)
-            return self._track_result(op, result, []) if any(t.is_quantized for t in tensors) else result
+            if not any(tensor.is_quantized for tensor in tensors):
+                return result
+            return self._track_result(op, map_leaves(result, _Tensor, self._as_meta), [])
         if (device is not None and device != META) or (op.name == "copy_" and not args[0].is_meta):
             # Python's moves are handled above autograd; this is C++ that is about to read the memory.
             return run_on_cpu(op, map_leaves(tuple(args), _Tensor, self._values.read_noting), kwargs, seed=0)

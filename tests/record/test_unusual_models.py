@@ -1,5 +1,6 @@
 """Wrappers, hidden weights, and ops that have no meta kernel."""
 
+import concurrent.futures
 import threading
 
 import pytest
@@ -123,6 +124,63 @@ def test_channels_last():
 )
 def test_what_autograd_does_in_place_only_for_real(forward):
     assert_matches_real_run(Lambda(forward), torch.randn(8192, 64))
+
+
+def offloading(layer, x):
+    with torch.autograd.graph.save_on_cpu():
+        for _ in range(8):
+            x = layer(x).tanh()
+    return x
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda layer, x: F.mish(layer(x)),
+        lambda layer, x: layer(x).cumprod(1),
+        lambda layer, x: F.fold(F.unfold(layer(x).view(2, 16, 64, 64), 3), (64, 64), 3),
+        lambda layer, x: torch.fft.irfft(torch.fft.rfft(layer(x)) * 2),
+        lambda layer, x: layer(x) * F.one_hot(x.argmax(1)),
+        lambda layer, x: torch.distributions.Normal(layer(x), 1.0).rsample(),
+        lambda layer, x: torch.vmap(lambda row: layer(row).sin())(x),
+        lambda layer, x: layer(torch.nested.nested_tensor([x[:1000], x[1000:]], layout=torch.jagged)).values(),
+        lambda layer, x: torch.utils.checkpoint.checkpoint(lambda h: layer(h).tanh(), layer(x), use_reentrant=True),
+        offloading,
+    ],
+    ids="mish cumprod fold fft one_hot distribution vmap nested reentrant offloading".split(),
+)
+def test_less_common_ops(forward):
+    assert_matches_real_run(Lambda(forward), torch.randn(2048, 64), 0.02, steps=2)
+
+
+def test_saved_tensors_that_are_offloaded_leave_the_card():
+    def on_card(layer, x):
+        for _ in range(8):
+            x = layer(x).tanh()
+        return x
+
+    kept, offloaded = (fxsize.budget(Lambda(forward), (2**22, 64)) for forward in (on_card, offloading))
+    assert kept.peak_bytes - offloaded.peak_bytes >= 5 * 2**30
+    assert "host-tensor-on-card" not in codes(offloaded)
+
+
+def test_cond_takes_one_branch():
+    def forward(layer, x):
+        return torch.cond(x.sum() > 0, torch.sin, lambda h: h.repeat(64, 1), (layer(x),))
+
+    x = torch.ones(512, 64)
+    expected = fxsize.budget(Lambda(lambda layer, x: layer(x).sin()), x, device="cpu").peak_bytes
+    assert fxsize.budget(Lambda(forward), x, device="cpu").peak_bytes == pytest.approx(expected, rel=0.2)
+
+
+def test_a_module_called_from_another_thread_is_refused():
+    def forward(layer, x):
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            return pool.submit(layer, x).result()
+
+    with pytest.raises(fxsize.FxsizeError, match="called from another thread"):
+        fxsize.budget(Lambda(forward), (2, 64))
 
 
 def test_a_gradient_penalty():

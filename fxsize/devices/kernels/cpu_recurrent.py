@@ -43,11 +43,10 @@ _CELLS: dict[str, Cell] = {
 
 
 def _direction(
-    cell: Cell, input: Tensor, sizes: list[int] | None, first: State, weights: Sequence[Tensor], is_reversed: bool
+    cell: Cell, projected: Tensor, sizes: list[int] | None, first: State, weights: Sequence[Tensor], is_reversed: bool
 ) -> tuple[Tensor, State]:
     """One layer in one direction. `sizes` is the batch at each step of a packed input."""
-    input_bias, hidden_bias = weights[2:4] if len(weights) >= 4 else (None, None)
-    projected = F.linear(input, weights[0], input_bias)
+    hidden_bias = weights[3] if len(weights) >= 4 else None
     order = -1 if is_reversed else 1
     steps: Iterable[Tensor]
     if sizes is None:
@@ -93,10 +92,12 @@ def _layers(
         outputs = []
         for is_reversed in (False, True)[: 1 + bidirectional]:
             own = weights[len(finals) * per_direction :][:per_direction]
-            output, final = _direction(cell, input, sizes, firsts[len(finals)], own, is_reversed)
+            projected = F.linear(input, own[0], own[2] if has_biases else None)
+            output, final = _direction(cell, projected, sizes, firsts[len(finals)], own, is_reversed)
             outputs.append(output)
             finals.append(final)
         input = torch.cat(outputs, -1) if bidirectional else output
+        del projected, outputs, output
         if dropout and train and layer < layers - 1:
             input = torch.dropout(input, dropout, True)
     return input, *(torch.stack(parts) for parts in zip(*finals, strict=True))

@@ -20,3 +20,9 @@ def dynamic_linear(device: Device, call: Call) -> Any:
     if call.X.size(-1) != weight.size(1):
         return NotImplemented
     return call.X.new_empty((*call.X.shape[:-1], weight.size(0)))
+
+
+@outputs("any", "aten::quantize_per_tensor", "aten::quantize_per_channel")
+def quantize(device: Device, call: Call) -> Any:
+    """A quantised tensor has no meta form, and the meta kernel gives floats. This sends the op to the CPU."""
+    raise NotImplementedError(call.op.name)
