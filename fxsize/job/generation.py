@@ -46,6 +46,7 @@ _NOT_FOLLOWED = (
     *("inputs_embeds", "position_ids", "stopping_criteria", "streamer", "custom_generate", "generation_config"),
     *("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "stop_strings"),
 )
+_CACHES_NOT_FOLLOWED = ("offloaded", "offloaded_static", "offloaded_hybrid", "quantized", "paged")
 _KEPT_FOR_EACH_TOKEN = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 _USE_STEP = 'Write the loop as a function, and pass it to budget as step=, with mode="inference".'
 
@@ -160,6 +161,8 @@ def _check_keywords(model: Any, keywords: dict[str, Any]) -> None:
     refused = [name for name in _NOT_FOLLOWED if setting(name) is not None]
     if setting("return_dict_in_generate"):
         refused += filter(setting, _KEPT_FOR_EACH_TOKEN)
+    if setting("cache_implementation") in _CACHES_NOT_FOLLOWED:
+        refused.append(f"cache_implementation={setting('cache_implementation')!r}")
     if refused:
         raise OptionError(
             f"generation_budget cannot follow generate() with {refused[0]}. Leave it out. Or: {_USE_STEP}"
@@ -220,7 +223,7 @@ class _Generation:
             self._begin_step(token + 1)
             return False
 
-        fixed = {
+        fixed: dict[str, Any] = {
             "max_new_tokens": self._new_tokens - tokens[0] + 1,
             "max_length": None,
             "min_length": None,
@@ -228,9 +231,10 @@ class _Generation:
             "max_time": None,
             "eos_token_id": None,
             "forced_eos_token_id": None,
-            "disable_compile": True,
             "stopping_criteria": [end_step],
         }
+        if hasattr(self._model.generation_config, "disable_compile"):
+            fixed["disable_compile"] = True
         self._begin_step(tokens[0])
         with contextlib.suppress(_Enough), self._simulation.subject.precision.autocast(self._device_type()):
             _call_generate(self._model, None, prompt, **{**keywords, **fixed})
@@ -266,7 +270,9 @@ class _Generation:
                         ledger.allocations[index].step = token
 
         prompt, keywords = self._lengthened(prompt, keywords, tokens[0] - 1)
-        self._generate(prompt, {**keywords, "prefill_chunk_size": None}, tokens, keep_only_survivors)
+        if self._setting("prefill_chunk_size"):  # there would be more chunks the more tokens there are
+            keywords["prefill_chunk_size"] = None
+        self._generate(prompt, keywords, tokens, keep_only_survivors)
         if self._device_type() == "cuda" and self._cache_bytes[FIRST_STEPS] < self._cache_bytes[self._new_tokens]:
             self._note(
                 "reserved-at-least",

@@ -137,6 +137,7 @@ def test_the_result_prints_exports_and_round_trips(llama, tmp_path):
         ({"kwargs": {"max_new_tokens": 5}}, "Leave max_new_tokens out of kwargs"),
         ({"kwargs": {"prompt_lookup_num_tokens": 3}}, "cannot follow generate.. with prompt_lookup_num_tokens.*step="),
         ({"kwargs": {"return_dict_in_generate": True, "output_scores": True}}, "with output_scores"),
+        ({"kwargs": {"cache_implementation": "offloaded"}}, "with cache_implementation='offloaded'"),
         ({"kwargs": {"temprature": 1.0}}, "temprature"),
         ({"device": "cpu", "allocator": "expandable_segments:True"}, "the device is the CPU"),
         ({"model": nn.Linear(2, 2)}, "Linear does not have transformers' generate.*step="),

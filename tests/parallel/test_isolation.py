@@ -52,6 +52,12 @@ def test_the_callers_group_works_during_and_after_a_budget(parallel, own_group):
     assert real_work() == (own_group, 1, [1.0, 1.0])
 
 
+def test_a_model_that_the_caller_has_wrapped_is_wrapped_once(own_group):
+    result = budget(torch.nn.parallel.DistributedDataParallel(stack()), parallel="ddp")
+    assert result.peak_bytes == budget(stack(), parallel="ddp").peak_bytes
+    assert "ddp-unwrapped" not in {note.code for note in result.notes}
+
+
 @pytest.mark.parametrize("pair", [("fsdp", "fsdp"), ("ddp", "fsdp")])
 def test_two_budgets_at_once_are_both_right(pair):
     def run(parallel, world_size, meet):
