@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from fxsize.planning.advise import advise as advise
     from fxsize.planning.search import max_batch_size as max_batch_size
     from fxsize.planning.search import max_size as max_size
+    from fxsize.planning.what_if import what_if as what_if
     from fxsize.prepare.inputs import Input as Input
+    from fxsize.results.advice import Advice as Advice
     from fxsize.results.analysis import Analysis as Analysis
     from fxsize.results.base import Note as Note
     from fxsize.results.budget import Budget as Budget
@@ -30,11 +32,13 @@ if TYPE_CHECKING:
     from fxsize.results.checkpoint import LoadResult as LoadResult
     from fxsize.results.comparison import Comparison as Comparison
     from fxsize.results.generation import GenerationBudget as GenerationBudget
+    from fxsize.results.what_if import WhatIf as WhatIf
 
 __version__ = "0.1.0"
 
 # Loaded on first use, so that `import fxsize` and `fxsize --help` do not import torch.
 _HOMES = {
+    "Advice": "results.advice",
     "Analysis": "results.analysis",
     "Budget": "results.budget",
     "Card": "cards.card",
@@ -48,6 +52,7 @@ _HOMES = {
     "LoadResult": "results.checkpoint",
     "Measurement": "results.budget",
     "Note": "results.base",
+    "WhatIf": "results.what_if",
     "ZeRO1": "job.parallel.settings",
     "advise": "planning.advise",
     "analyze": "graph.analyze",
@@ -60,6 +65,7 @@ _HOMES = {
     "max_size": "planning.search",
     "measure": "job.measure",
     "save_checkpoint": "checkpoints.save",
+    "what_if": "planning.what_if",
 }
 
 __all__ = list(_HOMES)

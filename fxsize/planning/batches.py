@@ -1,0 +1,132 @@
+"""The same inputs with another batch size. What counts as the batch is what `micro_batches` splits."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from fxsize.errors import OptionError
+from fxsize.prepare.inputs import Input, split_inputs
+from fxsize.prepare.structures import Copier, find
+from fxsize.results.base import Note
+from fxsize.units import MIB, ceil_div, format_bytes
+
+Leaf = torch.Tensor | Input
+LEAVES = (torch.Tensor, Input)
+
+# The most real memory that one input may take. A small model on a large card has batches of many GiB.
+MOST_REAL_BYTES = 128 * MIB
+
+_VALUES_DROPPED = Note(
+    "input-values-dropped",
+    f"Inputs of over {format_bytes(MOST_REAL_BYTES)} keep their shape but not their values.",
+)
+
+
+def batch_dim(leaf: Leaf) -> int | None:
+    if isinstance(leaf, Input):
+        return leaf.batch_dim
+    return 0 if leaf.dim() and leaf.layout == torch.strided and not leaf.is_nested else None
+
+
+class Batch:
+    """`size` is the length of a leading list of samples, or else the first input's batch; None if there is neither."""
+
+    def __init__(self, inputs: Any, kwargs: Mapping[str, Any] | None) -> None:
+        self.args, self.kwargs = split_inputs(inputs, kwargs)
+        self._arguments = arguments = [*self.args, *self.kwargs.values()]
+        self.is_list = bool(arguments) and isinstance(arguments[0], list)
+        self.size: int | None = None
+        if self.is_list:
+            self.size = len(arguments[0]) or None
+        elif next(find(arguments, PackedSequence), None) is None:
+            sizes = (leaf.shape[dim] for _, leaf in find(arguments, LEAVES) if (dim := batch_dim(leaf)) is not None)
+            self.size = next(sizes, None) or None
+
+    def require_size(self) -> int:
+        if self.size is None:
+            raise OptionError(
+                "No input has a batch to change. Give a shape with its batch, such as (8, 3, 224, 224), or "
+                "Input(shape, batch_dim=...). For other inputs, max_size takes a function that makes them."
+            )
+        return self.size
+
+    def has_batch(self, leaf: Leaf) -> bool:
+        dim = batch_dim(leaf)
+        return dim is not None and leaf.shape[dim] == self.size
+
+    def holds_samples(self, argument: Any) -> bool:
+        """Beside batched tensors, a list of mappings is a detector's labels; any other list may be a setting."""
+        if not isinstance(argument, list) or len(argument) != self.size:
+            return False
+        return self.is_list or all(isinstance(sample, Mapping) for sample in argument)
+
+    def resized(self, size: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Real tensors keep their values, by repeating rows: masks, lengths and labels decide what a model does."""
+        if size == self.require_size():
+            return self.args, self.kwargs
+        # One copier for all arguments, so that a tensor that is passed twice stays one tensor.
+        copy = Copier(lambda leaf: _with_rows(leaf, size) if self.has_batch(leaf) else leaf, LEAVES)
+        lists: dict[int, list[Any]] = {}
+
+        def resize(argument: Any) -> Any:
+            if not self.holds_samples(argument):
+                return copy(argument)
+            if id(argument) not in lists:
+                lists[id(argument)] = _with_samples(argument, size)
+            return lists[id(argument)]
+
+        return tuple(map(resize, self.args)), {name: resize(value) for name, value in self.kwargs.items()}
+
+    def notes(self, largest: int) -> tuple[Note, ...]:
+        """What resizing up to `largest` assumes."""
+        batched = [argument for argument in self._arguments if not self.holds_samples(argument)]
+        leaves = [leaf for _, leaf in find(batched, LEAVES) if batch_dim(leaf) is not None]
+        notes = []
+        if others := ["×".join(map(str, leaf.shape)) for leaf in leaves if not self.has_batch(leaf)]:
+            message = (
+                f"The batch is taken to be {self.size}, as in the first input. Inputs with another size there "
+                f"({', '.join(others[:4])}) stay as they are. Input(shape, batch_dim=...) says where a batch is."
+            )
+            notes.append(Note("input-not-resized", message))
+        sizes = [_real_bytes(leaf) for leaf in leaves if self.has_batch(leaf)]
+        sizes += [_real_bytes(argument) for argument in self._arguments if self.holds_samples(argument)]
+        if largest != self.size and max(sizes, default=0) * largest > MOST_REAL_BYTES * self.require_size():
+            notes.append(_VALUES_DROPPED)
+        return tuple(notes)
+
+
+def _real_bytes(value: Any) -> int:
+    tensors = (tensor for _, tensor in find(value) if not tensor.is_meta and tensor.layout == torch.strided)
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def _with_rows(leaf: Leaf, size: int) -> Leaf:
+    if isinstance(leaf, Input):
+        shape = list(leaf.shape)
+        shape[leaf.batch_dim or 0] = size
+        return dataclasses.replace(leaf, shape=shape)
+    source, shape = leaf.detach(), [size, *leaf.shape[1:]]
+    has_values = not source.is_meta and _real_bytes(source) * size <= MOST_REAL_BYTES * len(source)
+    # The batch goes outermost, and the rest keep their order, as in channels_last.
+    order = [0, *sorted(range(1, source.dim()), key=lambda dim: -source.stride(dim))]
+    resized = torch.empty_permuted(shape, order, dtype=source.dtype, device="cpu" if has_values else "meta")
+    if has_values:
+        resized.copy_(source.cpu()[torch.arange(size, device="cpu") % len(source)])
+    return resized.requires_grad_(leaf.requires_grad)
+
+
+def _with_samples(samples: list[Any], size: int) -> list[Any]:
+    has_values = _real_bytes(samples) * size <= MOST_REAL_BYTES * len(samples)
+
+    def duplicate(leaf: Leaf) -> Leaf:
+        if isinstance(leaf, Input):
+            return dataclasses.replace(leaf)
+        return (leaf.detach().clone() if has_values else leaf.detach().to("meta").clone()).requires_grad_(
+            leaf.requires_grad
+        )
+
+    rounds = [Copier(duplicate, LEAVES)(samples) for _ in range(ceil_div(size, len(samples)) - 1)]
+    return [sample for part in (samples, *rounds) for sample in part][:size]

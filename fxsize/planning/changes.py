@@ -1,0 +1,54 @@
+"""One change to a job, and a remedy: the same change at rising strengths."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+class Disturbance(enum.IntEnum):
+    """How much a change disturbs training, least first. It is the order in which `best` takes remedies up."""
+
+    ALLOCATOR = enum.auto()
+    OPTIMIZER_KERNEL = enum.auto()
+    SHARDING = enum.auto()
+    ACCUMULATION = enum.auto()
+    RECOMPUTATION = enum.auto()
+    MIXED_PRECISION = enum.auto()
+    BATCH_STATISTICS = enum.auto()
+    HALF_PRECISION = enum.auto()
+    OTHER_OPTIMIZER = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """`slot` is the option of `budget` that it sets, so changes with one slot exclude each other."""
+
+    code: str
+    slot: str
+    title: str
+    options: Mapping[str, Any]
+    disturbance: Disturbance
+    cost: str
+    changes_numerics: bool = False
+    changes_training: bool = False
+    same_hardware: bool = True
+
+
+# Changes with different slots, in no order.
+Changes = frozenset[Change]
+
+# Weakest first.
+Remedy = Sequence[Change]
+
+
+def with_change(changes: Changes, change: Change) -> Changes:
+    return frozenset({change, *(other for other in changes if other.slot != change.slot)})
+
+
+def in_order(changes: Changes) -> list[Change]:
+    return sorted(changes, key=lambda change: change.disturbance)
+
+
+def title_of(changes: Changes) -> str:
+    return " + ".join(change.title for change in reversed(in_order(changes))) or "as it is"

@@ -1,0 +1,117 @@
+"""Finding how much of which remedies a job needs, in few budgets."""
+
+from collections.abc import Callable, Sequence
+
+from fxsize.errors import FxsizeError
+from fxsize.planning.changes import Change, Changes, Remedy, title_of, with_change
+from fxsize.planning.options import first_line, fits_with
+from fxsize.results.base import Note
+from fxsize.results.budget import Budget
+
+AS_IT_IS: Changes = frozenset()
+
+_WORTHWHILE = 0.02  # of the peak: a doubling that saves less ends the climb
+_CLIMBED = ("micro_batches", "world_size")  # options whose highest value would be slow to record, or absurd
+
+
+class Combiner:
+    """Runs each set of changes at most once. A set that fails on the model is noted, and does not fit."""
+
+    def __init__(self, run: Callable[[Changes], Budget], as_it_is: Budget, headroom: float) -> None:
+        self._run, self._headroom = run, headroom
+        self.budgets: dict[Changes, Budget | None] = {AS_IT_IS: as_it_is}
+        self.failures: dict[str, Note] = {}
+
+    def budget(self, changes: Changes) -> Budget | None:
+        if changes not in self.budgets:
+            try:
+                self.budgets[changes] = self._run(changes)
+            except FxsizeError as error:
+                self.budgets[changes] = None
+                cause = first_line(error)
+                self.failures.setdefault(cause, Note("remedy-failed", f"With {title_of(changes)}: {cause}"))
+        return self.budgets[changes]
+
+    def fits(self, changes: Changes) -> bool:
+        result = self.budget(changes)
+        return result is not None and bool(fits_with(result, self._headroom))
+
+    def _peak(self, changes: Changes) -> float:
+        result = self.budget(changes)
+        return float("inf") if result is None else result.peak_bytes
+
+    def alone(self, remedy: Remedy) -> Changes:
+        """As little of the remedy as fits, or else as much as helps."""
+        if self.budgets[AS_IT_IS].fits is None or self.fits(AS_IT_IS):  # type: ignore[union-attr]
+            return frozenset({remedy[0] if _amount(remedy[0]) else remedy[-1]})
+        return self.weakened(self.strengthened(AS_IT_IS, remedy), remedy)
+
+    def strengthened(self, changes: Changes, remedy: Remedy) -> Changes:
+        """With the remedy at full strength; or, for a count, doubled until the job fits or little more is saved."""
+        if not _amount(remedy[0]):
+            return with_change(changes, remedy[-1])
+        current = next((change for change in remedy if change in changes), remedy[0])
+        changes = with_change(changes, current)
+        while not self.fits(changes) and current is not remedy[-1] and self._may_shrink(changes, current):
+            current = next((change for change in remedy if _amount(change) >= 2 * _amount(current)), remedy[-1])
+            stronger = with_change(changes, current)
+            if self._peak(stronger) > self._peak(changes) * (1 - _WORTHWHILE) and not self.fits(stronger):
+                break
+            changes = stronger
+        return changes
+
+    def _may_shrink(self, changes: Changes, change: Change) -> bool:
+        result = self.budget(changes)
+        if result is None or change.slot != "micro_batches":
+            return result is not None
+        return result.breakdown["activations"] + result.breakdown["temporaries"] > 2 * _WORTHWHILE * result.peak_bytes
+
+    def weakened(self, changes: Changes, remedy: Remedy) -> Changes:
+        """With the weakest level of the remedy that still fits, by bisection."""
+        if not self.fits(changes):
+            return changes
+        high = next(level for level, change in enumerate(remedy) if change in changes)
+        tried = [level for level in range(high) if with_change(changes, remedy[level]) in self.budgets]
+        low = max((level for level in tried if not self.fits(with_change(changes, remedy[level]))), default=-1)
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self.fits(with_change(changes, remedy[middle])) else (middle, high)
+        return with_change(changes, remedy[high])
+
+    def piled_up(self, remedies: Sequence[Remedy], changes: Changes = AS_IT_IS) -> Changes:
+        """Take up remedies in order until the job fits. One that fails, or raises the peak, is passed over."""
+        for remedy in remedies:
+            if self.fits(changes):
+                break
+            more = self.strengthened(changes, remedy)
+            if not self.fits(more) and self._peak(more) > self._peak(changes) * (1 + _WORTHWHILE):
+                continue
+            changes = more
+            # With the peak moved, a count that had stopped helping may help again, or may now be in the way.
+            for counted in remedies:
+                if counted is not remedy and _amount(counted[0]) and not changes.isdisjoint(counted):
+                    changes = self.strengthened(changes, counted)
+                    if self._is_near(changes) and self.fits(without := changes.difference(counted)):
+                        changes = without
+        return changes
+
+    def _is_near(self, changes: Changes) -> bool:
+        """Whether the job misses by no more than its gradients, which accumulation keeps alive during forward."""
+        result = self.budget(changes)
+        if result is None or result.headroom_bytes is None or self.fits(changes):
+            return False
+        return -result.headroom_bytes <= result.breakdown["gradients"]
+
+    def pared(self, changes: Changes, remedies: Sequence[Remedy]) -> Changes:
+        """A fitting job with no more than it needs: the most disturbing remedy is dropped or weakened first."""
+        for remedy in reversed(remedies):
+            if not changes.isdisjoint(remedy):
+                without = changes.difference(remedy)
+                changes = without if self.fits(without) else self.weakened(changes, remedy)
+        return changes
+
+
+def _amount(change: Change) -> int:
+    if change.slot == "parallel" and change.same_hardware:
+        return 0
+    return next((change.options[name] for name in _CLIMBED if name in change.options), 0)

@@ -1,0 +1,100 @@
+"""Guessing where a search should look next. A guess saves budgets; it is never an answer.
+
+Close to a full card, fragmentation decides what fits, and no line through two peaks finds that edge. So each allocation
+of one budget is scaled to the new size, at the rate that a second budget shows for it, and the allocator replays that.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+
+from fxsize.job.smaller_plans import replay_with_fallback
+from fxsize.planning.options import spare_bytes
+from fxsize.results.budget import Budget
+from fxsize.results.trace import Allocation, MemoryTrace
+
+_STEEPEST = 6  # the highest power of the size: attention over a volume
+_SAME_OPS = 1.1  # traces whose lengths are within this factor are taken to run the same ops
+
+Known = tuple[int, Budget]  # a size, and its budget
+
+
+def allocations_of(result: Budget) -> list[Allocation]:
+    return _trace_of(result).allocations
+
+
+def _trace_of(result: Budget) -> MemoryTrace:
+    assert result._trace is not None  # searches are for cards
+    return result._trace
+
+
+def runs_same_ops(one: Budget, other: Budget) -> bool:
+    """False for a model that loops over its tokens or samples in Python."""
+    fewer, more = sorted(len(allocations_of(result)) for result in (one, other))
+    return more <= fewer * _SAME_OPS + 8
+
+
+def forecast(near: Known, far: Known, headroom: float) -> Callable[[int], bool]:
+    """Whether a size is likely to fit. It is most exact close to `near`."""
+    return (_by_allocation if runs_same_ops(near[1], far[1]) else _by_peak)(near, far, headroom)
+
+
+def _by_peak(near: Known, far: Known, headroom: float) -> Callable[[int], bool]:
+    slope = (near[1].peak_bytes - far[1].peak_bytes) / (near[0] - far[0])
+    return lambda size: slope * (size - near[0]) <= spare_bytes(near[1], headroom)
+
+
+def _by_allocation(near: Known, far: Known, headroom: float) -> Callable[[int], bool]:
+    trace = _trace_of(near[1])
+    far_bytes = {key: allocation.nbytes for key, allocation in _keyed(allocations_of(far[1]))}
+    powers = [
+        _power(allocation.nbytes, far_bytes.get(key, 0), near[0] / far[0])
+        for key, allocation in _keyed(trace.allocations)
+    ]
+    events = set(trace.events)
+    optional = frozenset(  # a convolution's own workspace, which a full card does without
+        index
+        for index, allocation in enumerate(trace.allocations)
+        if allocation.category == "workspaces" and "conv" in allocation.op and ~index in events
+    )
+    allowed = spare_bytes(near[1], headroom) + near[1].reserved_bytes
+
+    def fits(size: int) -> bool:
+        allocations = [
+            dataclasses.replace(one, nbytes=max(round(one.nbytes * (size / near[0]) ** power), 1)) if power else one
+            for one, power in zip(trace.allocations, powers, strict=True)
+        ]
+        scaled = dataclasses.replace(trace, allocations=allocations)
+        if _most_requested(scaled, optional) > allowed:
+            return False
+        replayed = replay_with_fallback(scaled, optional)[1]
+        return replayed.failed_allocation is None and replayed.reserved_bytes <= allowed
+
+    return fits
+
+
+def _keyed(allocations: list[Allocation]) -> Iterator[tuple[tuple[object, ...], Allocation]]:
+    """By place and count, since a kernel may take scratch at one size and none at another."""
+    seen: collections.Counter[tuple[object, ...]] = collections.Counter()
+    for allocation in allocations:
+        place = (allocation.step, allocation.phase, allocation.module, allocation.op, allocation.category)
+        seen[place] += 1
+        yield (*place, seen[place]), allocation
+
+
+def _power(near_bytes: int, far_bytes: int, ratio: float) -> float:
+    if not near_bytes or not far_bytes:
+        return 0
+    return min(max(math.log(near_bytes / far_bytes, ratio), 0), _STEEPEST)
+
+
+def _most_requested(trace: MemoryTrace, optional: frozenset[int]) -> int:
+    """A floor under any allocator's peak, at a fraction of the cost of a replay."""
+    sizes = [0 if index in optional else allocation.nbytes for index, allocation in enumerate(trace.allocations)]
+    live = most = 0
+    for event in trace.events:
+        if event is not None:
+            live += sizes[event] if event >= 0 else -sizes[~event]
+            most = max(most, live)
+    return most

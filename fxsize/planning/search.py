@@ -1,0 +1,114 @@
+"""`max_batch_size` and `max_size`: the largest size that fits a card."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxsize.errors import FxsizeError, ModelError, OptionError, require_positive_int
+from fxsize.job.options import target_of
+from fxsize.planning.batches import MOST_REAL_BYTES, Batch
+from fxsize.planning.bracket import DoesNotFitError as DoesNotFitError
+from fxsize.planning.bracket import Search
+from fxsize.planning.options import DEFAULTS, MakeArguments, check_headroom, check_names
+from fxsize.planning.progress import Progress
+from fxsize.prepare.structures import tensors_in
+from fxsize.results.fit import Fit
+
+BATCH = "batch size"
+
+
+def max_batch_size(
+    model: nn.Module, inputs: Any = (), *, headroom: float = 0.0, multiple_of: int = 1, **budget_options: Any
+) -> int:
+    """The largest batch that fits `device`, and leaves the fraction `headroom` of it free.
+
+    `inputs` is a batch of any size. The answer fits, and the next multiple of `multiple_of` does not; each is shown by
+    a `budget`, whose other options this takes.
+    """
+    return fit_batch(model, inputs, headroom=headroom, multiple_of=multiple_of, **budget_options).size
+
+
+def max_size(
+    model: nn.Module,
+    make_inputs: Callable[[int], Any],
+    *,
+    headroom: float = 0.0,
+    multiple_of: int = 1,
+    **budget_options: Any,
+) -> int:
+    """The largest n, such as a length or a resolution, for which `make_inputs(n)` fits. As `max_batch_size` otherwise."""
+    if not callable(make_inputs):
+        raise OptionError(
+            f"make_inputs is a function of the size, such as lambda n: (8, n); not {type(make_inputs).__name__}."
+        )
+    make_arguments = _sparing_memory(make_inputs, budget_options.pop("kwargs", None))
+    return fit(model, make_arguments, headroom=headroom, multiple_of=multiple_of, **budget_options).size
+
+
+def fit_batch(model: nn.Module, inputs: Any = (), *, kwargs: Mapping[str, Any] | None = None, **options: Any) -> Fit:
+    """`fit`, for the batch of the given inputs."""
+    batch = Batch(inputs, kwargs)
+    found = fit(model, batch.resized, dimension=BATCH, start=batch.require_size(), **options)
+    return dataclasses.replace(found, notes=(*batch.notes(found.size), *found.notes))
+
+
+def fit(
+    model: nn.Module,
+    make_arguments: MakeArguments,
+    *,
+    dimension: str = "size",
+    start: int = 1,
+    largest: int | None = None,
+    headroom: float = 0.0,
+    multiple_of: int = 1,
+    **budget_options: Any,
+) -> Fit:
+    """The search with all that it found. Raises DoesNotFitError where no size fits.
+
+    `make_arguments(n)` gives `(inputs, kwargs)`. `dimension` is BATCH or other words for n, `start` a size at which the
+    model is likely to run, and `largest` the most that the model is meant for.
+    """
+    check_names(budget_options, "headroom", "multiple_of")
+    headroom = check_headroom(headroom)
+    require_positive_int("multiple_of", multiple_of)
+    target = target_of(budget_options.get("device", DEFAULTS["device"]))
+    if target.memory_bytes is None:
+        raise OptionError(
+            f"The device {target.name!r} has no stated size, so no {dimension} is the largest. "
+            "Name a card or a size, as in device='h100-80gb' or device='24GB'."
+        )
+    if largest is not None and largest < multiple_of:
+        raise OptionError(f"multiple_of is {multiple_of:,}, but the model takes a {dimension} of {largest:,} at most.")
+    parts = require_positive_int("micro_batches", budget_options.get("micro_batches", 1))
+    with Progress(f"Largest {dimension}") as progress:
+        search = Search(model, make_arguments, budget_options, dimension, headroom, multiple_of, progress)
+        return search.run(start, parts if dimension == BATCH else 1, largest)
+
+
+def _sparing_memory(make_inputs: Callable[[int], Any], kwargs: Mapping[str, Any] | None) -> MakeArguments:
+    """`make_inputs` may well call torch.randn. Where that could take much real memory, its factories go to meta."""
+    real_bytes: dict[int, int] = {}
+
+    def expected_bytes(size: int) -> float:
+        known = max(real_bytes, default=size)
+        return real_bytes.get(known, 0) * (size / known) ** (2 if size > known else 1)
+
+    def make_arguments(size: int) -> tuple[Any, Mapping[str, Any] | None]:
+        is_large = expected_bytes(size) > MOST_REAL_BYTES
+        try:
+            with torch.device("meta") if is_large else contextlib.nullcontext():
+                inputs = make_inputs(size)
+        except FxsizeError:
+            raise
+        except Exception as error:
+            raise ModelError(f"make_inputs({size}) raised {type(error).__name__}: {error}") from error
+        if not is_large:
+            real = [tensor for tensor in tensors_in(inputs) if not tensor.is_meta and not tensor.is_nested]
+            real_bytes[size] = max((tensor.numel() * tensor.element_size() for tensor in real), default=0)
+        return inputs, kwargs
+
+    return make_arguments

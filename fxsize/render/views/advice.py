@@ -1,0 +1,119 @@
+"""What advice says: the best way to fit, the table of ways, and the lines that apply them."""
+
+from fxsize.render.document import Bullets, Code, Document, Heading, Paragraph, Table
+from fxsize.render.spreadsheet import csv_bytes
+from fxsize.render.views.common import format_flops, notes_section, settings_section, verdict
+from fxsize.results.advice import Advice, AdviceRow
+from fxsize.units import format_bytes
+
+
+def describe(result: Advice) -> Document:
+    as_it_is = result.rows[0].budget
+    return [
+        Paragraph(verdict(as_it_is), strong=result.best is None or not result.best.remedies),
+        *_best(result),
+        Heading("Ways to take less"),
+        _table(result),
+        *_details(result),
+        *settings_section(result.model_name, result.device, as_it_is.mode, as_it_is.settings),
+        *notes_section(result.notes),
+    ]
+
+
+def _best(result: Advice) -> Document:
+    best = result.best
+    kept = f" with {result.headroom * 100:g}% kept free" if result.headroom else ""
+    if best is None:
+        if result.rows[0].fits is None:
+            return []
+        others = " Other hardware does; see below." if any(row.fits for row in result.rows) else ""
+        return [Paragraph(f"No remedy here fits it on {result.device}{kept}.{others}", strong=True)]
+    if not best.remedies:
+        return [Paragraph("Nothing has to change.")]
+    margin = " Ask for headroom, such as 0.1, to get advice with a margin." if best.budget.tight else ""
+    return [
+        Paragraph(f"Best{kept}: {best.title} (row {result.rows.index(best)}).", strong=True),
+        Paragraph(verdict(best.budget) + margin),
+    ]
+
+
+def _table(result: Advice) -> Table:
+    headers = ["#", "Change", "Peak", "Saves", "Total", "Fits", "Cost"]
+    rows = [
+        [
+            str(number),
+            row.title,
+            format_bytes(row.peak_bytes),
+            _saving(row, result.rows[0]),
+            format_bytes(row.budget.total_bytes),
+            _fits(row),
+            _cost(row, result),
+        ]
+        for number, row in enumerate(result.rows)
+    ]
+    unused = {"Total": result.device == "cpu", "Fits": all(row.fits is None for row in result.rows)}
+    shown = [index for index, header in enumerate(headers) if not unused.get(header)]
+    cells = [[row[index] for index in shown] for row in (headers, *rows)]
+    return Table(cells[0], cells[1:], "".join("rlrrrll"[index] for index in shown))
+
+
+def _saving(row: AdviceRow, first: AdviceRow) -> str:
+    return f"{round(100 * row.saved_bytes / (first.peak_bytes or 1))}%" if row.remedies else ""
+
+
+def _fits(row: AdviceRow) -> str:
+    return "" if row.fits is None else "no" if not row.fits else "tight" if row.budget.tight else "yes"
+
+
+def _cost(row: AdviceRow, result: Advice) -> str:
+    costs = []
+    if row.extra_flops and result.forward_flops:
+        costs.append(f"+{row.extra_flops / result.forward_flops:.2f} forward")
+    elif "activation-checkpointing" in row.remedies:
+        costs.append("recomputes")
+    if not row.same_hardware:
+        costs.append("hardware")
+    costs += ["numerics"] * row.changes_numerics + ["training"] * row.changes_training
+    return ", ".join(costs) or ("none" if row.remedies else "")
+
+
+def _details(result: Advice) -> Document:
+    """Each cost is explained once. The best row's code comes first; a remedy that saves nothing gets none."""
+    numbered = sorted(enumerate(result.rows), key=lambda pair: pair[1] is not result.best and pair[1] != result.best)
+    first = result.rows[0]
+    document: Document = [
+        Paragraph(
+            "Saves is a share of the peak. Cost names what changes, and the extra FLOPs as a share of one forward "
+            "pass; a training step is about three."
+        )
+    ]
+    explained: set[str] = set()
+    for number, row in numbered:
+        if not row.remedies or not (
+            row.saved_bytes > 0 or row.budget.total_bytes < first.budget.total_bytes or row.fits
+        ):
+            continue
+        costs = [cost for cost in row.costs if cost not in explained]
+        explained.update(costs)
+        if row.extra_flops:
+            costs.append(f"Recomputing takes up to {format_flops(row.extra_flops)}FLOPs a step.")
+        document += [Heading(f"{number}. {row.title}"), *([Bullets(costs)] if costs else [])]
+        document += [Code(row.code)] if row.code else []
+    return document
+
+
+def _csv(result: Advice) -> bytes:
+    own = ("fits", "peak_bytes", "saved_bytes", "extra_flops", "changes_numerics", "changes_training", "same_hardware")
+    headers = ("title", "best", "device", "reserved_bytes", "total_bytes", *own, "costs", "code")
+    rows = (
+        [
+            *(row.title, row == result.best, row.budget.device, row.budget.reserved_bytes, row.budget.total_bytes),
+            *(getattr(row, name) for name in own),
+            *(" ".join(row.costs), row.code),
+        ]
+        for row in result.rows
+    )
+    return csv_bytes(headers, rows)
+
+
+FORMATS = {".csv": _csv}

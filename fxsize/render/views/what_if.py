@@ -1,0 +1,88 @@
+"""What a what-if table says: one line for each configuration."""
+
+from fxsize.render.document import Bullets, Document, Heading, Paragraph, Table
+from fxsize.render.spreadsheet import csv_bytes
+from fxsize.render.views.common import counted, label, notes_section
+from fxsize.results.budget import CATEGORIES
+from fxsize.results.what_if import Scenario, WhatIf
+from fxsize.units import format_bytes
+
+_FIGURES = ("fits", "tight", "peak_bytes", "reserved_bytes", "total_bytes", "capacity_bytes", "headroom_bytes")
+_HEADERS = ("Device", "Precision", "Batch", "Peak", "Reserved", "Total", "Headroom", "Fits")
+
+
+def describe(result: WhatIf) -> Document:
+    budgets = [row.budget for row in result.rows if row.budget is not None]
+    judged = [budget.fits for budget in budgets if budget.fits is not None]
+    summary = f"{result.model_name} in {counted(len(result.rows), 'configuration')}"
+    lines = [_HEADERS, *map(_cells, result.rows)]
+    shown = [index for index in range(len(_HEADERS)) if any(line[index] for line in lines[1:])]
+    cells = [[line[index] for index in shown] for line in lines]
+    failures = [f"{_name(row)}: {' '.join(row.error.split())}" for row in result.rows if row.error]
+    shared = {
+        name: value
+        for budget in budgets[:1]
+        for name, value in {"mode": budget.mode, **budget.settings}.items()
+        if all(other.settings.get(name, value) == value for other in budgets)
+    }
+    return [
+        Paragraph(summary + (f", of which {sum(judged):,} fit{'s' * (sum(judged) == 1)}." if judged else "."), True),
+        Table(cells[0], cells[1:], "".join("llrrrrrl"[index] for index in shown)),
+        *([Heading("Failures"), Bullets(failures)] if failures else []),
+        Heading("In every configuration"),
+        Table((), [(label(name), value) for name, value in shared.items()], "ll"),
+        *notes_section(result.notes),
+    ]
+
+
+def _name(row: Scenario) -> str:
+    return ", ".join(filter(None, (row.device, row.precision, f"batch {row.batch_size:,}" if row.batch_size else "")))
+
+
+def _cells(row: Scenario) -> tuple[str, ...]:
+    key = (row.device, row.precision or "as it is", f"{row.batch_size:,}" if row.batch_size else "")
+    budget = row.budget
+    if budget is None:
+        return (*key, "", "", "", "", "fails")
+    on_card = (None, None) if row.device == "cpu" else (budget.reserved_bytes, budget.total_bytes)
+    sizes = (
+        "" if size is None else format_bytes(size) for size in (budget.peak_bytes, *on_card, budget.headroom_bytes)
+    )
+    return (
+        *key,
+        *sizes,
+        "" if budget.fits is None else "no" if not budget.fits else "tight" if budget.tight else "yes",
+    )
+
+
+def _csv(result: WhatIf) -> bytes:
+    categories = dict.fromkeys(
+        [*CATEGORIES, *(name for row in result.rows if row.budget for name in row.budget.breakdown)]
+    )
+    rows = (
+        [
+            *(row.device, row.precision, row.batch_size),
+            *(getattr(row.budget, name, None) for name in _FIGURES),
+            *(row.budget.breakdown.get(name, 0) if row.budget else None for name in categories),
+            row.error,
+        ]
+        for row in result.rows
+    )
+    return csv_bytes(["device", "precision", "batch_size", *_FIGURES, *categories, "error"], rows)
+
+
+def _svg(result: WhatIf) -> str:
+    from fxsize.render.timeline.svg import to_svg
+    from fxsize.render.views.what_if_plot import draw
+
+    return to_svg(draw(result)) + "\n"
+
+
+def _png(result: WhatIf) -> bytes:
+    from fxsize.render.timeline.raster import to_png
+    from fxsize.render.views.what_if_plot import draw
+
+    return to_png(draw(result))
+
+
+FORMATS = {".csv": _csv, ".svg": _svg, ".png": _png}
