@@ -142,8 +142,7 @@ class Subject:
         }
 
     def named_inputs(self) -> list[tuple[str, torch.Tensor | Input]]:
-        arguments = {**dict(zip(self.arg_names, self.args, strict=True)), **self.kwargs}
-        return [(".".join(map(str, path)), leaf) for path, leaf in find(arguments, (torch.Tensor, Input))]
+        return _named_leaves({**dict(zip(self.arg_names, self.args, strict=True)), **self.kwargs})
 
     def dtype_of(self, leaf: torch.Tensor | Input) -> torch.dtype:
         if isinstance(leaf, Input) and leaf.dtype is None:
@@ -152,9 +151,11 @@ class Subject:
         return self.precision.cast_to if self.precision.cast_to and leaf.dtype.is_floating_point else leaf.dtype
 
     def describe_inputs(self) -> str:
+        arguments = [*zip(self.arg_names, self.args, strict=True), *self.kwargs.items()]
         described = [
             f"{name}: {'×'.join(map(str, leaf.shape)) or 'scalar'} {dtype_name(self.dtype_of(leaf))}"
-            for name, leaf in self.named_inputs()
+            for argument in arguments  # one at a time, so that a tensor passed twice is named twice
+            for name, leaf in _named_leaves(dict([argument]))
         ]
         if len(described) > 8:
             described[6:] = [f"and {len(described) - 6} more"]
@@ -201,6 +202,10 @@ class Subject:
             return duplicate() if original and duplicate and original() is tensor else None
 
         return Instance(model, args, kwargs, extras, _module_paths(model, copier.modules), weights, batch_dims, copy_of)
+
+
+def _named_leaves(arguments: dict[str, Any]) -> list[tuple[str, torch.Tensor | Input]]:
+    return [(".".join(map(str, path)), leaf) for path, leaf in find(arguments, (torch.Tensor, Input))]
 
 
 def _own_storage(tensor: torch.Tensor) -> torch.Tensor:

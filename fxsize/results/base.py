@@ -1,8 +1,11 @@
 """What every result shares: notes, printing and `to_dict`."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NoReturn, TypeVar
+
+from fxsize.errors import FxsizeError
 
 T = TypeVar("T")
 
@@ -35,7 +38,14 @@ class Deferred(Generic[T]):
         return self._value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Deferred.of, (self.get(),)
+        try:
+            return Deferred.of, (self.get(),)
+        except FxsizeError as error:  # the rest of the result is still worth sending
+            return Deferred, (functools.partial(_fail, str(error)),)
+
+
+def _fail(message: str) -> NoReturn:
+    raise FxsizeError(message)
 
 
 class Result:

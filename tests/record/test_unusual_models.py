@@ -148,7 +148,7 @@ def offloading(layer, x):
         lambda layer, x: torch.utils.checkpoint.checkpoint(lambda h: layer(h).tanh(), layer(x), use_reentrant=True),
         offloading,
     ],
-    ids="mish cumprod fold fft one_hot distribution vmap nested reentrant offloading".split(),
+    ids=["mish", "cumprod", "fold", "fft", "one_hot", "distribution", "vmap", "nested", "reentrant", "offloading"],
 )
 def test_less_common_ops(forward):
     assert_matches_real_run(Lambda(forward), torch.randn(2048, 64), 0.02, steps=2)
