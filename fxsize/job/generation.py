@@ -32,8 +32,8 @@ from fxsize.results.generation import GenerationBudget, Stage
 
 FIRST_STEPS = 3  # prefill, and two steps of decoding
 LAST_STEPS = 2
-# A longer prompt's prefill, and one step in which a sliding window lets go of that prompt's keys.
-_HIDDEN_STEPS = 2
+# A longer prompt's prefill, and two steps in which the cache and the loop let go of what that prefill made.
+_HIDDEN_STEPS = 3
 MOST_STEPS_IN_FULL = FIRST_STEPS + _HIDDEN_STEPS + LAST_STEPS
 
 # The names under which transformers' releases and models pass their cache.

@@ -32,13 +32,13 @@ def test_budget_is_within_three_percent_of_a_real_generate(name):
     assert predicted.budget.breakdown["parameters"] < real / 2  # or the check would be one of weights
 
 
-@pytest.mark.parametrize("new_tokens", [1, 2, 7, 8, 1000])
+@pytest.mark.parametrize("new_tokens", [1, 2, 8, 9, 1000])
 def test_the_cache_holds_every_token_but_the_last(llama, new_tokens):
     result = fxsize.generation_budget(llama, (4, 10), new_tokens=new_tokens, device="cpu")
     assert result.prefill.kv_cache_bytes == 4 * 10 * BYTES_A_TOKEN
     assert result.kv_cache_bytes == 4 * (10 + new_tokens - 1) * BYTES_A_TOKEN
     assert (result.decoding is None) == (new_tokens == 1)
-    assert ("generation-steps-skipped" in codes(result)) == (new_tokens > 7)
+    assert ("generation-steps-skipped" in codes(result)) == (new_tokens > 8)
     stages = [stage for stage in (result.prefill, result.decoding) if stage]
     assert max(stage.peak_bytes for stage in stages) == result.peak_bytes
     assert all(sum(stage.breakdown.values()) == stage.peak_bytes for stage in stages)
