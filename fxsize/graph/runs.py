@@ -12,7 +12,8 @@ from fxsize.internals.answers import eager_answers
 from fxsize.internals.isolation import Cancelled, Worker, preserved_random_state, run_isolated
 from fxsize.internals.modules import watching_calls
 from fxsize.internals.patches import patched
-from fxsize.prepare.subject import Instance, Source, Subject
+from fxsize.prepare.real_copy import real_copy
+from fxsize.prepare.subject import Instance, Subject
 from fxsize.prepare.wrappers import WRAPPER_NOTES
 from fxsize.record.attempts import simulate
 from fxsize.record.failures import explain
@@ -69,13 +70,11 @@ def _run_for_real(
         return position.watch_call(*call)
 
     try:
-        instance = subject.instantiate(device, lambda *storage: _fill(notebook, *storage))
-        instance.weights.clear()
+        instance = real_copy(subject, device, notebook.add)
         types = {path: type(module).__name__ for path, module in instance.modules.items()}
         on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
         with (
             on_device,
-            torch.jit.optimized_execution(False),  # its profile would be shared with the caller's modules
             patched(eager_answers(lambda: notebook.add(compiled.code, compiled.message))),
             watching_calls(instance.modules, watch_call),
             _as_asked(subject, device.type),
@@ -87,17 +86,3 @@ def _run_for_real(
         raise FxsizeError(f'The forward pass ran out of memory on {device}. run_on="meta" needs none.') from error
     except Exception as error:
         raise explain(error, types, subject.describe_inputs(), []) from error
-
-
-def _fill(notebook: Notebook, tensor: torch.Tensor, source: Source | float | None, role: str) -> None:
-    values = source.read(tensor.dtype) if isinstance(source, Source) else source
-    if isinstance(values, torch.Tensor):
-        tensor.copy_(values.as_strided(tensor.shape, tensor.stride()))
-    elif values is not None:
-        tensor.fill_(values)
-    elif role == "buffer" or not tensor.is_floating_point():
-        tensor.fill_(1)
-    else:
-        tensor.normal_(std=0.02 if role == "parameter" else 1.0)
-    if values is None and role == "parameter":
-        notebook.add("random-weights", "Weights on meta were given random values.")

@@ -14,7 +14,7 @@ from fxsize.internals.cpu_memory import CpuMemory
 from fxsize.internals.isolation import clean_thread_state, preserved_random_state
 from fxsize.job.loop import Loop
 from fxsize.job.options import Job, make_job, present_card, target_of
-from fxsize.prepare.subject import Source
+from fxsize.prepare.real_copy import real_copy
 from fxsize.record.attempts import simulate
 from fxsize.record.failures import explain
 from fxsize.record.notebook import Notebook
@@ -140,22 +140,8 @@ def _on_card(job: Job, device: torch.device, notebook: Notebook) -> tuple[dict[s
 
 
 def _run(job: Job, device: torch.device, notebook: Notebook, start_counting: Callable[[], None]) -> dict[str, str]:
-    def fill(tensor: torch.Tensor, source: Source | float | None, role: str) -> None:
-        values = source.read(tensor.dtype) if isinstance(source, Source) else source
-        if isinstance(values, torch.Tensor):
-            tensor.copy_(values.as_strided(tensor.shape, tensor.stride()))
-        elif values is not None:
-            tensor.fill_(values)
-        elif role == "buffer" or not tensor.is_floating_point():
-            tensor.fill_(1)
-        else:
-            tensor.normal_(std=0.02 if role == "parameter" else 1.0)
-        if values is None and role == "parameter":
-            notebook.add("random-weights", "Weights on meta were given random values.")
-
     try:
-        instance = job.subject.instantiate(device, fill)
-        instance.weights.clear()
+        instance = real_copy(job.subject, device, notebook.add)
         start_counting()
         loop = Loop(job, instance, device.type, notebook.add)
         for _ in range(job.steps):
