@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -30,6 +31,7 @@ _ELEMENTWISE = [
     *("_foreach_copy_", "_foreach_zero_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_"),
 ]
 
+_fake_mode_lock = threading.RLock()  # the mode saves and restores flags of the whole process
 _mode_count = require("torch._C:_len_torch_dispatch_stack")
 _push_mode = require("torch._C:_push_on_torch_dispatch_stack")
 _pop_mode = require("torch._C:_pop_torch_dispatch_stack")
@@ -80,6 +82,8 @@ def fsdp_answers(device_module: Any, watcher: Watcher) -> dict[str, Replacement]
         f"{_PACKAGE}._fsdp_param:_chunk_with_empty": _first_chunk,
         **{f"torch:{name}": _on_shards for name in _ELEMENTWISE},
         "torch:UntypedStorage.resize_": resize,
+        # Fake tensors would give the process a stand-in for CUDA, which in torch 2.11 dangles once this thread ends.
+        "torch._C:_ensureCUDADeviceGuardSet": constant(None),
         f"{_PROPAGATOR}.propagate_op_sharding_non_cached": _outside_simulation,
         f"{_PROPAGATOR}._propagate_tensor_meta_non_cached": _outside_simulation,
     }
@@ -97,7 +101,13 @@ def _first_chunk(original: Any, tensor: torch.Tensor, num_chunks: int, dim: int)
 
 def _outside_simulation(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """DTensor finds an op's output by running it on fake tensors of the whole size, which take no memory."""
-    with without_function_modes(), AUTOCAST_LAYER.bypassed(), CHOICE_LAYER.bypassed(), _without_recorder():
+    with (
+        _fake_mode_lock,
+        without_function_modes(),
+        AUTOCAST_LAYER.bypassed(),
+        CHOICE_LAYER.bypassed(),
+        _without_recorder(),
+    ):
         return original(*args, **kwargs)
 
 

@@ -277,8 +277,8 @@ class _Generation:
             self._note(
                 "reserved-at-least",
                 "A growing cache leaves freed blocks that are too small for its next size, so a real run reserves "
-                "more than these steps show, on a large card much more. A full card gives such blocks back; "
-                "expandable_segments:True or a static cache avoids them.",
+                "more than these steps show, on a card with room much more. A full card gives such blocks "
+                "back; expandable_segments:True or a static cache avoids most of them.",
             )
 
     def _lengthened(self, prompt: torch.Tensor, keywords: dict[str, Any], count: int) -> tuple[Any, dict[str, Any]]:
