@@ -9,7 +9,7 @@ from torch import nn
 from fxsize.cards.table import all_cards
 from fxsize.errors import FxsizeError
 from fxsize.job.budget import budget
-from fxsize.planning.changes import Change, Changes, Disturbance, Remedy, in_order, title_of
+from fxsize.planning.changes import Change, Changes, Disturbance, Remedy, in_order, title_of, with_change
 from fxsize.planning.combining import AS_IT_IS, Combiner
 from fxsize.planning.options import check_headroom, check_names, first_line, fits_with
 from fxsize.planning.progress import Progress
@@ -111,14 +111,17 @@ class _Adviser:
                 yield search.pared(piled, others)
 
     def _with_room(self, changes: Changes, remedies: Sequence[Remedy]) -> Changes:
-        """As little as is needed only just fits. The same remedies, a step stronger, leave room for error."""
-        stronger = set()
+        """As little as is needed only just fits. The free remedies, and more of the same, leave room for error."""
+        stronger = changes
         for remedy in remedies:
-            for level, change in enumerate(remedy):
-                if change in changes:
-                    is_count = change.slot == "micro_batches"
-                    stronger.add(remedy[min(level + 1, len(remedy) - 1) if is_count else -1])
-        return frozenset(stronger) if self._search.fits(frozenset(stronger)) else changes
+            level = next((level for level, change in enumerate(remedy) if change in changes), None)
+            if level is not None:
+                is_count = remedy[0].slot == "micro_batches"
+                stronger = with_change(stronger, remedy[min(level + 1, len(remedy) - 1) if is_count else -1])
+            elif remedy[0].disturbance <= Disturbance.OPTIMIZER_KERNEL:
+                stronger = with_change(stronger, remedy[0])  # another optimizer comes later, and takes its place
+        result = self._search.budget(stronger)
+        return stronger if result and self._search.fits(stronger) and not result.tight else changes
 
     def _more_gpus(self, remedies: list[Remedy], is_settled: bool) -> Iterator[Changes]:
         search = self._search

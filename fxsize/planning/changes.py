@@ -33,6 +33,12 @@ class Change:
     changes_numerics: bool = False
     changes_training: bool = False
     same_hardware: bool = True
+    block: str | None = None  # the one that this level of checkpointing adds
+
+    @property
+    def shrinks_state(self) -> bool:
+        """Whether weights, gradients or optimizer state take less."""
+        return self.disturbance in (Disturbance.SHARDING, Disturbance.HALF_PRECISION, Disturbance.OTHER_OPTIMIZER)
 
 
 # Changes with different slots, in no order.

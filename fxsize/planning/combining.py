@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 
 from fxsize.errors import FxsizeError
 from fxsize.planning.changes import Change, Changes, Remedy, title_of, with_change
-from fxsize.planning.options import first_line, fits_with
+from fxsize.planning.holdings import activations_by_module, most_alive
+from fxsize.planning.options import first_line, fits_with, spare_bytes
 from fxsize.results.base import Note
 from fxsize.results.budget import Budget
 
 AS_IT_IS: Changes = frozenset()
 
 _WORTHWHILE = 0.02  # of the peak: a doubling that saves less ends the climb
+_STATE = ("parameters", "buffers", "gradients", "optimizer_state")
 _CLIMBED = ("micro_batches", "world_size")  # options whose highest value would be slow to record, or absurd
 
 
@@ -67,22 +69,51 @@ class Combiner:
         return result.breakdown["activations"] + result.breakdown["temporaries"] > 2 * _WORTHWHILE * result.peak_bytes
 
     def weakened(self, changes: Changes, remedy: Remedy) -> Changes:
-        """With the weakest level of the remedy that still fits, by bisection."""
+        """With the weakest level of the remedy that still fits."""
         if not self.fits(changes):
             return changes
-        high = next(level for level, change in enumerate(remedy) if change in changes)
-        tried = [level for level in range(high) if with_change(changes, remedy[level]) in self.budgets]
-        low = max((level for level in tried if not self.fits(with_change(changes, remedy[level]))), default=-1)
+        levels = {level: with_change(changes, change) for level, change in enumerate(remedy)}
+        high = next(level for level in levels if levels[level] == changes)
+        levels[-1] = changes.difference(remedy)
+        low = max(
+            (one for one in range(high) if levels[one] in self.budgets and not self.fits(levels[one])), default=-1
+        )
+        tries = 0
         while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (low, middle) if self.fits(with_change(changes, remedy[middle])) else (middle, high)
-        return with_change(changes, remedy[high])
+            middle, guess = (low + high) // 2, self._enough_blocks(levels[low], remedy, low)
+            if guess is not None:
+                # After two misses the steps double, until they halve the range.
+                least = 2 ** max(tries - 2, 0)
+                middle = min(max(guess, min(low + least, middle)), max(high - least, middle))
+            low, high = (low, middle) if self.fits(levels[middle]) else (middle, high)
+            tries += 1
+        return levels[high]
+
+    def _enough_blocks(self, changes: Changes, remedy: Remedy, level: int) -> int | None:
+        """The level at which the further blocks hold as much at the peak as the job is short of."""
+        result = self.budgets.get(changes)
+        if result is None or remedy[0].block is None:
+            return None
+        held, short = activations_by_module(result), -spare_bytes(result, self._headroom)
+        for further in range(level + 1, len(remedy)):
+            short -= held[remedy[further].block or ""]
+            if short <= 0:
+                return further
+        return None
 
     def piled_up(self, remedies: Sequence[Remedy], changes: Changes = AS_IT_IS) -> Changes:
         """Take up remedies in order until the job fits. One that fails, or raises the peak, is passed over."""
         for remedy in remedies:
+            if remedy[0].shrinks_state and self._state_overflows(changes):
+                more = self.strengthened(changes, remedy)
+                changes = more if self.budget(more) else changes
+        if self._state_overflows(changes):
+            return changes
+        for remedy in remedies:
             if self.fits(changes):
                 break
+            if not _outranks(remedy[0], changes):
+                continue
             more = self.strengthened(changes, remedy)
             if not self.fits(more) and self._peak(more) > self._peak(changes) * (1 + _WORTHWHILE):
                 continue
@@ -94,6 +125,14 @@ class Combiner:
                     if self._is_near(changes) and self.fits(without := changes.difference(counted)):
                         changes = without
         return changes
+
+    def _state_overflows(self, changes: Changes) -> bool:
+        """Whether weights, gradients and optimizer state alone fill the card, so that no other saving can be enough."""
+        result = self.budget(changes)
+        if result is None or result._trace is None or self.fits(changes):
+            return False
+        sizes = [one.nbytes if one.category in _STATE else 0 for one in result._trace.allocations]
+        return most_alive(result._trace, sizes) > spare_bytes(result, self._headroom) + result.reserved_bytes
 
     def _is_near(self, changes: Changes) -> bool:
         """Whether the job misses by no more than its gradients, which accumulation keeps alive during forward."""
@@ -109,6 +148,10 @@ class Combiner:
                 without = changes.difference(remedy)
                 changes = without if self.fits(without) else self.weakened(changes, remedy)
         return changes
+
+
+def _outranks(change: Change, changes: Changes) -> bool:
+    return all(change.disturbance > other.disturbance for other in changes if other.slot == change.slot)
 
 
 def _amount(change: Change) -> int:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from fxsize.job.smaller_plans import replay_with_fallback
+from fxsize.planning.holdings import most_alive
 from fxsize.planning.options import spare_bytes
 from fxsize.results.budget import Budget
 from fxsize.results.trace import Allocation, MemoryTrace
@@ -66,7 +67,8 @@ def _by_allocation(near: Known, far: Known, headroom: float) -> Callable[[int], 
             for one, power in zip(trace.allocations, powers, strict=True)
         ]
         scaled = dataclasses.replace(trace, allocations=allocations)
-        if _most_requested(scaled, optional) > allowed:
+        needed = [0 if index in optional else one.nbytes for index, one in enumerate(allocations)]
+        if most_alive(trace, needed) > allowed:
             return False
         replayed = replay_with_fallback(scaled, optional)[1]
         return replayed.failed_allocation is None and replayed.reserved_bytes <= allowed
@@ -87,14 +89,3 @@ def _power(near_bytes: int, far_bytes: int, ratio: float) -> float:
     if not near_bytes or not far_bytes:
         return 0
     return min(max(math.log(near_bytes / far_bytes, ratio), 0), _STEEPEST)
-
-
-def _most_requested(trace: MemoryTrace, optional: frozenset[int]) -> int:
-    """A floor under any allocator's peak, at a fraction of the cost of a replay."""
-    sizes = [0 if index in optional else allocation.nbytes for index, allocation in enumerate(trace.allocations)]
-    live = most = 0
-    for event in trace.events:
-        if event is not None:
-            live += sizes[event] if event >= 0 else -sizes[~event]
-            most = max(most, live)
-    return most

@@ -1,6 +1,5 @@
 """The remedies that apply to a job. One that its options rule out is adapted, or left out with a note."""
 
-import collections
 import dataclasses
 import glob
 from collections.abc import Iterable
@@ -8,6 +7,7 @@ from collections.abc import Iterable
 from fxsize.allocator.settings import parse_settings
 from fxsize.job.parallel.settings import DDP, FSDP, ZeRO1
 from fxsize.planning.changes import Change, Disturbance, Remedy
+from fxsize.planning.holdings import activations_by_module
 from fxsize.planning.optimizers import optimizer_remedies
 from fxsize.planning.situation import Situation
 
@@ -93,7 +93,7 @@ def _checkpointing(job: Situation) -> Remedy:
         why = "the model has no repeated blocks. Name its modules with activation_checkpointing= to try them."
         job.leave_out("Activation checkpointing", why)
         return []
-    if getattr(job.model, "is_gradient_checkpointing", False) is True:
+    if any(vars(module).get("gradient_checkpointing") is True for module in job.model.modules()):  # as transformers
         job.leave_out("Activation checkpointing", "the model already does its own.")
         return []
     blocks = _by_saving(job, [path for path in job.blocks if not is_inside(path, job.checkpointed)])
@@ -107,18 +107,14 @@ def _checkpointing(job: Situation) -> Remedy:
         covered = total - len(blocks) + count
         options = {"activation_checkpointing": True if count == total and not job.checkpointed else paths}
         title = f"checkpoint all {total} blocks" if covered == total else f"checkpoint {covered} of {total} blocks"
-        slot = "activation_checkpointing"
-        changes.append(Change("activation-checkpointing", slot, title, options, Disturbance.RECOMPUTATION, cost))
+        code, slot = "activation-checkpointing", "activation_checkpointing"
+        changes.append(Change(code, slot, title, options, Disturbance.RECOMPUTATION, cost, block=blocks[count - 1]))
     return changes
 
 
 def _by_saving(job: Situation, blocks: list[str]) -> list[str]:
     """Those that hold most at the peak come first. Among equals the earliest do, since backward frees them last."""
-    held: collections.Counter[str] = collections.Counter()
-    for holding in job.budget.held:
-        parts = holding.module.split(".")
-        for length in range(1, len(parts) + 1) if holding.category == "activations" else ():
-            held[".".join(parts[:length])] += holding.bytes
+    held = activations_by_module(job.budget)
     step = max((held[path] for path in blocks), default=0) / 4 or 1
     return sorted(blocks, key=lambda path: -round(held[path] / step))
 

@@ -40,7 +40,7 @@ def max_size(
     multiple_of: int = 1,
     **budget_options: Any,
 ) -> int:
-    """The largest n, such as a length or a resolution, for which `make_inputs(n)` fits. As `max_batch_size` otherwise."""
+    """As `max_batch_size`, for the largest n at which `make_inputs(n)` fits: a length, say, or a resolution."""
     if not callable(make_inputs):
         raise OptionError(
             f"make_inputs is a function of the size, such as lambda n: (8, n); not {type(make_inputs).__name__}."

@@ -151,7 +151,8 @@ class _Snippet:
         if change is not None and change.code == "fused-optimizer":
             kernel = {"foreach": None, "fused": True}
         if kernel or is_zero:
-            yield f"groups = [dict({', '.join(filter(None, ('group', _keywords(kernel))))}) for group in optimizer.param_groups]"
+            group = ", ".join(filter(None, ("group", _keywords(kernel))))
+            yield f"groups = [dict({group}) for group in optimizer.param_groups]"
             call = ", ".join(filter(None, ("groups", is_zero and "type(optimizer)", _keywords(kernel))))
             yield f"optimizer = {'ZeroRedundancyOptimizer' if is_zero else 'type(optimizer)'}({call})"
 

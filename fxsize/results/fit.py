@@ -20,7 +20,7 @@ class Trial:
 
 @dataclass(frozen=True, repr=False)
 class Fit(Result):
-    """`size` fits. Where `limited_by` is "memory", `size + multiple_of` does not; where it is "model", it does not run."""
+    """`size` fits. The next does not where `limited_by` is "memory", and is beyond the model where it is "model"."""
 
     kind: ClassVar[str] = "fit"
     _derived: ClassVar[tuple[str, ...]] = ("budgets_run",)
