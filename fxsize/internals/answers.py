@@ -99,6 +99,15 @@ def backward_answers(
     }
 
 
+def packing_answers(read: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, Replacement]:
+    """A PackedSequence insists on batch sizes that are really on the CPU."""
+
+    def check(original: Callable[..., Any], data: Any, batch_sizes: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return original(data, batch_sizes if batch_sizes is None else read(batch_sizes), *args, **kwargs)
+
+    return {"torch.nn.utils.rnn:_packed_sequence_init_args": check}
+
+
 def eager_answers(on_compiled_call: Callable[[], None]) -> dict[str, Replacement]:
     """Functions under torch.compile, and the branches of torch.cond, run as written."""
 

@@ -9,7 +9,7 @@ _priority_order = require("torch._C:_get_sdp_priority_order")
 
 USUAL_ORDER = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.CUDNN_ATTENTION)
 CUDNN_FIRST = (USUAL_ORDER[-1], *USUAL_ORDER[:-1])
-_BY_NUMBER = {int(backend): backend for backend in USUAL_ORDER}
+_BY_NUMBER = {backend.value: backend for backend in USUAL_ORDER}
 
 
 def requested_order() -> tuple[SDPBackend, ...] | None:

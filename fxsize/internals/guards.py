@@ -13,7 +13,7 @@ from fxsize.internals.patches import Replacement, patched
 from fxsize.internals.private import require
 
 
-def _with_own_step(base: type) -> list[str]:
+def _with_own_step(base: Any) -> list[str]:
     """Where torch's subclasses of `base` define `step`."""
     names = [f"{base.__module__}:{base.__qualname__}.step"] if "step" in vars(base) else []
     for kind in base.__subclasses__():

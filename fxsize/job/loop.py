@@ -37,7 +37,7 @@ class Loop:
             checkpointed = apply_checkpointing(self.model, job.activation_checkpointing, note)
             self.settings["activation_checkpointing"] = checkpointed
         if job.step is not None and precision.autocast_to and not rank.casts_weights:
-            vars(self.model)["forward"] = self._autocast()(self.model.forward)
+            vars(self.model)["forward"] = torch.autocast(device_type, precision.autocast_to)(self.model.forward)
         self.model = rank.wrap(self.model)
         self.settings |= rank.describe()
         self.optimizer = self._make_optimizer() if job.trains else None
@@ -94,7 +94,7 @@ class Loop:
             optimizer.step(self._closure)
             return
         held = self._accumulate_gradients()  # noqa: F841 - alive until the step ends, like a loop's variables
-        if scaler is not None:
+        if scaler is not None and optimizer is not None:
             scaler.step(optimizer)
             scaler.update()
         elif optimizer is not None:

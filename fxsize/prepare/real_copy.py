@@ -25,4 +25,7 @@ def real_copy(subject: Subject, device: torch.device, note: Callable[[str, str],
 
     instance = subject.instantiate(device, fill)
     instance.weights.clear()  # the model alone decides how long they live
+    for module in instance.modules.values():
+        if isinstance(module, torch.nn.RNNBase):
+            module.flatten_parameters()  # as moving it to a card does
     return instance

@@ -35,7 +35,7 @@ class Plan:
 
         self.result = map_leaves(tuple(result) if isinstance(result, tuple) else result, _Tensor, describe)
         self.is_single = type(self.result) is Layout
-        self.all_inexact = all(is_inexact(one.dtype) for one in (*self.layouts, *written))
+        self.all_inexact = all(map(is_inexact, [one.dtype for one in self.layouts] + [one.dtype for one in written]))
         self.scratch: Scratch | None = None
 
 
@@ -66,7 +66,7 @@ def signature(arguments: Any, tensors: list[torch.Tensor], exact_floats: bool) -
 
 
 def run_meta_kernel(device: Device, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    check_operands(op, leaves(tuple(args)))
+    check_operands(op, list(leaves(tuple(args))))
     rule = outputs.find(device.target.type, op)
     result = shortcut(op, args, kwargs) if rule is None else rule(device, Call(**op.bind(args, kwargs), op=op))
     return op.call(*args, **kwargs) if result is NotImplemented else result

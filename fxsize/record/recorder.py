@@ -274,7 +274,7 @@ class Recorder(DispatchMode):
         self._ledger.resized(storage, "buffers", self._position.module(), "captured tensor")
         self._device.note(
             "host-tensor-on-card",
-            "A CPU tensor meets the card's tensors in one op, which CUDA refuses. It is counted as moved to the card.",
+            "A tensor made on the CPU meets the card's tensors in one op. It is counted as moved to the card.",
         )
 
     def _run_kernel(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ import torch
 from fxsize.cards.target import Target
 from fxsize.devices.model import behaving_as
 from fxsize.devices.rules import Device
-from fxsize.internals.answers import RandomState, backward_answers
+from fxsize.internals.answers import RandomState, backward_answers, packing_answers
 from fxsize.internals.frames import current_location
 from fxsize.internals.isolation import Worker
 from fxsize.internals.kernels import plain_torch
@@ -84,6 +84,7 @@ class Simulation:
         replacements = {
             **self._random.answers(),
             **backward_answers(self.position.backward, self._placement),
+            **packing_answers(self.values.read_noting),
             "torch:save": self._skip_save,
         }
         try:

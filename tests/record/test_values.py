@@ -159,6 +159,13 @@ class Packing(nn.Module):
         return pad_packed_sequence(self.rnn(x)[0])[0]
 
 
+def test_a_packed_sequence_built_by_hand():
+    def forward(layer, x):
+        return pad_packed_sequence(nn.utils.rnn.PackedSequence(layer(x), torch.tensor([300, 200, 12])))[0]
+
+    assert_matches_real_run(Lambda(forward), (512, 64), 0.02)
+
+
 @pytest.mark.parametrize(
     "inputs",
     [

@@ -43,7 +43,7 @@ def cpu_attention(
     with plain_torch():
         operands = map(_hollow, (query, key, value, attn_mask))
         backend = aten._fused_sdp_choice(*operands, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    if backend != int(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+    if backend != torch.nn.attention.SDPBackend.FLASH_ATTENTION.value:
         return NotImplemented
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         blocked = torch.scalar_tensor(-torch.inf, dtype=query.dtype, device=query.device)
