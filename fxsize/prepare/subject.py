@@ -83,9 +83,9 @@ class Subject:
             self.model: nn.Module = copier(model)
             self._extras = copier(extras)
             self.packed_bytes = sum(map(packed_bytes, copier.packed))
-        for module in self.model.modules():
-            # After from_pretrained, transformers picks Hub kernels anew at each change of mode, and refuses meta.
-            vars(module).pop("_use_kernels", None)
+        # After from_pretrained, transformers picks Hub kernels anew at each change of mode, and refuses meta.
+        if [module for module in self.model.modules() if vars(module).pop("_use_kernels", None)]:
+            copier.wrappers.add("hub-kernels")
         if mode == "inference":
             self.model.eval()
         elif mode == "train" and not (self.model.training and innermost(self.model).training):

@@ -18,6 +18,11 @@ WRAPPER_NOTES = {
             "activations, and CUDA graphs reserve more.",
         ),
         Note(
+            "hub-kernels",
+            "On a card, transformers may swap some layers for kernels from the Hub, which are not modelled. The "
+            "figures are for its own layers, as with from_pretrained(use_kernels=False).",
+        ),
+        Note(
             "torchscript",
             "TorchScript optimises a module over its first calls, and may fuse ops on a card. Fusion is not modelled.",
         ),
