@@ -4,8 +4,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from fxsize.errors import OptionError
 from fxsize.internals.process_group import zero_partition
 from fxsize.job.optimizers import needs_closure
@@ -61,7 +59,7 @@ class ZeroRank(ReplicatedRank):
             group["params"] = parameters
             for parameter in parameters:
                 if parameter.requires_grad:
-                    parameter.grad = torch.zeros_like(parameter)
+                    parameter.grad = parameter.detach().clone()  # zeros have values, which clean-up would compute
         try:
             self._local.step()
         except RuntimeError:  # an optimizer that takes only sparse gradients
