@@ -254,7 +254,7 @@ def timing():
     alone, peak = timed()
     rows = [("none", 1, peak, alone, 1.0)]
     for parallel in ("ddp", "zero1", "fsdp"):
-        for world_size in (8, 64, 1024):
+        for world_size in (8, 1024):
             seconds, peak = timed(parallel=parallel, world_size=world_size)
             rows.append((parallel, world_size, peak, seconds, seconds / alone))
     print(tabulate(rows, ("70B Llama", "ranks", "peak GiB", "CPU seconds", "against none"), floatfmt=".1f"))
