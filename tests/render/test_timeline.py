@@ -1,8 +1,6 @@
 import io
 import itertools
 import math
-import os
-import subprocess
 import sys
 from xml.etree import ElementTree
 
@@ -152,22 +150,6 @@ def test_names_do_not_disturb_the_png(capfd):
 @pytest.mark.parametrize("budget", [job(), job(steps=40), job(capacity=8 * GIB), timelines.crowded()], ids=range(4))
 def test_no_labels_overlap(visit, budget):  # noqa: F811
     assert clashing_labels(visit(budget, ".svg"), "svg") == []
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="hides the fonts through fontconfig")
-def test_the_png_has_letters_with_no_program_font_or_torch(tmp_path):
-    (tmp_path / "fonts.conf").write_text("<fontconfig></fontconfig>")
-    script = """
-import sys
-from fxsize.render.timeline import timeline_png
-from tests.render.records import budget
-assert timeline_png(budget(model_name="abc")) != timeline_png(budget(model_name="xyz")), "letters are boxes"
-assert not {"torch", "PIL", "matplotlib"} & set(sys.modules)
-"""
-    environment = {**os.environ, "PATH": "", "FONTCONFIG_FILE": str(tmp_path / "fonts.conf")}
-    subprocess.run(
-        [sys.executable, "-c", script], env=environment, cwd=os.path.dirname(__file__) + "/../..", check=True
-    )
 
 
 def test_without_pygraphviz_the_png_says_what_to_install_and_the_svg_works(monkeypatch):

@@ -1,45 +1,38 @@
 """SVG and PNG, laid out by the Graphviz that pygraphviz's wheels bundle."""
 
-import threading
 from typing import Any
 
-from fxsize.errors import FxsizeError, MissingDependencyError, OptionError
+from fxsize.errors import FxsizeError, OptionError
 from fxsize.render.graphs.dot import dot_text
+from fxsize.render.graphviz import FONTLESS_PNG, has_fonts, in_ascii, using_graphviz
 from fxsize.results.analysis import Analysis
 
 _POINTS_PER_INCH = 72
 _SHARP_DPI, _LEGIBLE_DPI = 144, 60
+_FONTLESS_DPI = 88  # the built-in font has fixed sizes, and fills its boxes at this scale
 _LONGEST_SIDE, _MOST_PIXELS = 32_000, 60_000_000  # Cairo stops at 32,767 a side, and takes 4 bytes a pixel
-
-graphviz_lock = threading.Lock()  # Graphviz keeps global state
+_ALTERNATIVES = ".dot, .mmd and .html"
 
 
 def graph_svg(analysis: Analysis, depth: int | None = None) -> bytes:
-    with graphviz_lock:
-        return _draw(_graph(analysis, depth, ".svg"), "svg", "dot")
+    with using_graphviz("A graph as .svg", _ALTERNATIVES) as pygraphviz:
+        return _draw(pygraphviz.AGraph().from_string(dot_text(analysis, depth)), "svg", "dot")
 
 
 def graph_png(analysis: Analysis, depth: int | None = None) -> bytes:
-    with graphviz_lock:
-        graph = _graph(analysis, depth, ".png")
+    with using_graphviz("A graph as .png", _ALTERNATIVES) as pygraphviz:
+        text, format, best_dpi = dot_text(analysis, depth), "png", _SHARP_DPI
+        if not has_fonts(pygraphviz):  # GD also leaves out a rounded border
+            text = in_ascii(text).replace('style="filled,rounded', 'style="filled')
+            format, best_dpi = FONTLESS_PNG, _FONTLESS_DPI
+        graph = pygraphviz.AGraph().from_string(text)
         graph.layout(prog="dot")
         width, height = (float(side) / _POINTS_PER_INCH + 1 for side in graph.graph_attr["bb"].split(",")[2:])
-        dpi = int(min(_SHARP_DPI, _LONGEST_SIDE / max(width, height), (_MOST_PIXELS / (width * height)) ** 0.5))
+        dpi = int(min(best_dpi, _LONGEST_SIDE / max(width, height), (_MOST_PIXELS / (width * height)) ** 0.5))
         if dpi < _LEGIBLE_DPI:
             raise OptionError("This graph is too large for a legible .png. Give a smaller depth, or export .svg.")
         graph.graph_attr["dpi"] = dpi
-        return _draw(graph, "png", "nop2")  # nop2 keeps the layout
-
-
-def _graph(analysis: Analysis, depth: int | None, suffix: str) -> Any:
-    try:
-        import pygraphviz
-    except ImportError as error:
-        raise MissingDependencyError(
-            f"A graph as {suffix} needs pygraphviz. Install it with: pip install 'pygraphviz>=2' (on a platform "
-            "without a wheel, install Graphviz and its headers first). .dot, .mmd and .html work without it."
-        ) from error
-    return pygraphviz.AGraph().from_string(dot_text(analysis, depth))
+        return _draw(graph, format, "nop2")  # nop2 keeps the layout
 
 
 def _draw(graph: Any, format: str, layout: str) -> bytes:

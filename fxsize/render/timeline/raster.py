@@ -4,55 +4,26 @@ The shapes become the background of an empty graph, in the xdot language: https:
 """
 
 from dataclasses import replace
-from types import ModuleType
 
-from fxsize.errors import MissingDependencyError
-from fxsize.render.graphs.pictures import graphviz_lock
+from fxsize.render.graphviz import FONTLESS_PNG, has_fonts, in_ascii, using_graphviz
 from fxsize.render.timeline.shapes import Area, Drawing, Label, Shape, color_of
 
 _DOTS_PER_INCH = 144  # two dots to a pixel of the drawing
 _FONTS = "Arial,Liberation Sans,Helvetica,sans-serif"
-_ASCII_SIGNS = str.maketrans({"·": "|", "×": "x", "…": "..."})
 _ALIGNMENT = {"start": -1, "middle": 0, "end": 1}
 
 
 def to_png(drawing: Drawing) -> bytes:
-    try:
-        import pygraphviz
-    except ImportError as error:
-        raise MissingDependencyError(
-            "A .png needs pygraphviz 2. Install it with: pip install 'pygraphviz>=2'. "
-            "The timeline as .svg or .html needs nothing more."
-        ) from error
-
-    with graphviz_lock:
-        if _has_fonts(pygraphviz):
-            return _paint(pygraphviz, drawing, "png")
-        # A slim container has no font, and Cairo would draw boxes. GD has a small ASCII one built in.
-        return _paint(pygraphviz, replace(drawing, shapes=[_in_ascii(shape) for shape in drawing.shapes]), "png:gd")
-
-
-def _has_fonts(pygraphviz: ModuleType) -> bool:
-    """Without a font every letter is the same box."""
-    graph = pygraphviz.AGraph()
-    narrow, wide = "i" * 20, "W" * 20
-    graph.add_nodes_from((narrow, wide), fontname=_FONTS)
-    graph.layout(prog="dot")
-    return graph.get_node(narrow).attr["width"] != graph.get_node(wide).attr["width"]
-
-
-def _in_ascii(shape: Shape) -> Shape:
-    if not isinstance(shape, Label):
-        return shape
-    return replace(shape, text=shape.text.translate(_ASCII_SIGNS).encode("ascii", "replace").decode())
-
-
-def _paint(pygraphviz: ModuleType, drawing: Drawing, format: str) -> bytes:
-    graph = pygraphviz.AGraph(dpi=_DOTS_PER_INCH, pad=0, notranslate="true")
-    graph.graph_attr["_background"] = " ".join(_operations(shape, drawing.height) for shape in drawing.shapes)
-    for corner in ("0,0", f"{drawing.width},{drawing.height}"):
-        graph.add_node(corner, pos=corner, shape="point", width=0, style="invis")
-    return graph.draw(format=format, prog="nop2")
+    with using_graphviz("The timeline as .png", ".svg and .html") as pygraphviz:
+        shapes, format = drawing.shapes, "png"
+        if not has_fonts(pygraphviz):
+            shapes = [replace(one, text=in_ascii(one.text)) if isinstance(one, Label) else one for one in shapes]
+            format = FONTLESS_PNG
+        graph = pygraphviz.AGraph(dpi=_DOTS_PER_INCH, pad=0, notranslate="true")
+        graph.graph_attr["_background"] = " ".join(_operations(shape, drawing.height) for shape in shapes)
+        for corner in ("0,0", f"{drawing.width},{drawing.height}"):
+            graph.add_node(corner, pos=corner, shape="point", width=0, style="invis")
+        return graph.draw(format=format, prog="nop2")
 
 
 def _operations(shape: Shape, height: float) -> str:
