@@ -172,7 +172,8 @@ def _read_zip(source: Source) -> Header:
             raise truncated("it is shorter than its directory says")
 
     storages = _Storages(source)
-    root = unpickle(io.BytesIO(read_record("data.pkl")), storages.load)
+    pickled = io.BytesIO(read_record("data.pkl"))
+    root = unpickle(pickled, pickled, storages.load)
     for key, storage in storages.by_key.items():
         find_record(key, storage)
     return Header(ZIP, root)
@@ -208,7 +209,7 @@ def _read_legacy(source: Source) -> Header:
     """Five pickles (magic number, version, system, the object, its storages' keys), then each storage."""
     stream, storages = HeaderReader(source.file), _Storages(source)
     try:
-        *_, root, keys = [unpickle(stream, storages.load) for _ in range(5)]
+        *_, root, keys = [unpickle(stream, source.file, storages.load) for _ in range(5)]
     except ValueError as error:
         if stream.ran_out:
             raise truncated("it ends inside its header") from error

@@ -8,9 +8,10 @@ attributes on whatever `find_class` returns.
 import pickletools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, BinaryIO
 
 from fxsize.checkpoints.errors import MAX_INSTRUCTIONS, MAX_NESTING, damaged, past_limit, too_deep
+from fxsize.checkpoints.lookahead import count_ahead
 from fxsize.checkpoints.rebuild import Name, call, hashable, look_up
 from fxsize.checkpoints.stored import Placeholder, StoredTensor
 
@@ -20,29 +21,33 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _EMPTY = {"EMPTY_TUPLE": tuple, "EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_SET": set}
 _TUPLE_LENGTHS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _CONTAINERS = (tuple, list, dict, set, frozenset, Placeholder)
+_LOOK_AHEAD_EVERY = 50_000  # instructions; most headers end sooner
 
 
-def unpickle(stream: Any, persistent_load: Callable[[Any], object]) -> Any:
-    """The next pickle in `stream`. Malformed input raises Unreadable or a built-in error."""
-    return _Machine(persistent_load).run(stream)
+def unpickle(stream: Any, file: BinaryIO, persistent_load: Callable[[Any], object]) -> Any:
+    """The next pickle in `stream`, which reads `file`. Malformed input raises Unreadable or a built-in error."""
+    return _Machine(file, persistent_load).run(stream)
 
 
 class _Machine:
-    def __init__(self, persistent_load: Callable[[Any], object]) -> None:
+    def __init__(self, file: BinaryIO, persistent_load: Callable[[Any], object]) -> None:
+        self.file = file
         self.persistent_load = persistent_load
         self.stack: list[Any] = []
         self.outer_stacks: list[list[Any]] = []
         self.depths: dict[int, int] = {}  # by id; set whenever a container is made, so never stale
         self.work = 0
+        self.next_check = min(_LOOK_AHEAD_EVERY, MAX_INSTRUCTIONS)
+        self.counted_to = 0  # a position in the file
 
     def run(self, stream: Any) -> Any:
         memo: dict[int, Any] = {}
         argument: Any
         for opcode, argument, _ in pickletools.genops(stream):
             self.work += 1
-            if self.work > MAX_INSTRUCTIONS:
-                raise past_limit(f"its header has more than the limit of {MAX_INSTRUCTIONS:,} instructions")
             name = opcode.name
+            if self.work > self.next_check and name != "STOP":
+                self.check_work()
             if name in _LITERALS:
                 self.stack.append(argument)
             elif name in ("LONG_BINPUT", "BINPUT", "PUT"):
@@ -56,6 +61,14 @@ class _Machine:
             elif name not in ("PROTO", "FRAME", "STOP"):
                 self.perform(name, argument)
         return self.stack.pop()
+
+    def check_work(self) -> None:
+        left, ahead = MAX_INSTRUCTIONS - self.work, 0
+        if self.file.tell() >= self.counted_to:
+            ahead, self.counted_to = count_ahead(self.file, left)
+        if ahead > left:
+            raise past_limit(f"its header has more than the limit of {MAX_INSTRUCTIONS:,} instructions")
+        self.next_check = min(self.work + _LOOK_AHEAD_EVERY, MAX_INSTRUCTIONS)
 
     def perform(self, name: str, argument: Any) -> None:
         if name == "MARK":

@@ -97,6 +97,24 @@ def test_a_compressed_header_is_refused_by_its_stated_size(tmp_path):
         inspect_checkpoint(tmp_path / "a")
 
 
+@pytest.mark.parametrize("legacy", [False, True])
+def test_too_many_instructions_are_refused_before_most_are_carried_out(tmp_path, legacy):
+    records = b"}q\2K\1X\3\0\0\0a.bsa" * 20_000
+    fault = b"K\1K\1a"  # appends to a number, which would be another error if it were reached
+    header = b"\x80\x02]" + records + fault + b"N" * 5_000_000 + b"."
+    (tmp_path / "a").write_bytes(LEGACY_START + header if legacy else archive_of(header))
+    with pytest.raises(FxsizeError, match="limit of 5,000,000 instructions"):
+        inspect_checkpoint(tmp_path / "a")
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_counting_ahead_takes_neither_text_nor_tensor_data_for_instructions(saved, legacy):
+    nones = torch.full((6_000_000,), ord("N"), dtype=torch.uint8)
+    history = [*range(60_000), "N" * 6_000_000, *range(60_000)]
+    report = inspect_checkpoint(saved({"a.weight": nones, "history": history}, legacy=legacy))
+    assert (report.total_params, report.metadata) == (6_000_000, {"history": "<list of 120,001>"})
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_torchscript(tmp_path):
     torch.jit.script(net()).save(str(tmp_path / "a"))
