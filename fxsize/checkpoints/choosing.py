@@ -12,6 +12,7 @@ from fxsize.results.base import Note
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow|teacher|target|best)(?![a-z])")
 _USUAL = re.compile(r"model|state_?dict|net|weights|params|module|gen|student|(?<![a-z])g(?![a-z])")
 _MOST_TRIED = 32
+_LIGHTNING_KEY = "pytorch-lightning_version"
 
 
 def choose_weights(
@@ -34,6 +35,9 @@ def choose_weights(
             candidates = [weights for weights in candidates if rename.keys() <= weights.entries.keys()] or candidates
         matches = [match_weights(weights, target, rename) for weights in candidates]
         match = max(matches, key=_fit)
+        lost = key is None and not (rename or match.hits or match.mismatched)
+        if lost and _LIGHTNING_KEY in contents.rest and (found := _inside_lightning_module(contents, target)):
+            return found
         chosen = match.weights
         if sum(_fit(other) == _fit(match) for other in matches) == 1 < len(matches):
             reason = "which fits the model best"
@@ -45,6 +49,20 @@ def choose_weights(
         f"choose another with key=: {listed(map(repr, others))}."
     )
     return chosen, match, [Note("checkpoint-several-weights", message)]
+
+
+def _inside_lightning_module(contents: Contents, target: Target) -> tuple[Weights, Match, list[Note]] | None:
+    """Its network is an attribute of any name, so there a prefix is a wrapper's whatever it is."""
+    names = contents.weights["state_dict"].entries if "state_dict" in contents.weights else ()
+    keys = list(dict.fromkeys(f"state_dict.{name.partition('.')[0]}" for name in names if "." in name))
+    children = sorted((_gathered(contents, key) for key in keys[:_MOST_TRIED]), key=_unlikelihood)
+    match = max((match_weights(child, target) for child in children), key=_fit, default=None)
+    if match is None or not match.hits:
+        return None
+    message = f"Took {match.weights.key!r}, the child of the LightningModule that fits the model best."
+    if others := [key for key in keys if key != match.weights.key]:
+        message += f" Choose another with key=: {listed(map(repr, others))}."
+    return match.weights, match, [Note("checkpoint-lightning-child", message)]
 
 
 def _fit(match: Match) -> tuple[int, int, int]:

@@ -18,13 +18,13 @@ from fxsize.checkpoints.stored import (
     DenseTensor,
     Placeholder,
     StoredTensor,
-    dtype_name,
     is_array,
     members_of,
     placeholders_in,
     storages_in,
     tensors_in,
 )
+from fxsize.prepare.inputs import dtype_name
 from fxsize.results.base import Note
 from fxsize.results.checkpoint import CheckpointReport, Tally
 from fxsize.units import format_bytes

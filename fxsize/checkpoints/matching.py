@@ -13,7 +13,7 @@ from torch import nn
 from fxsize.checkpoints.contents import Weights, joined
 from fxsize.checkpoints.errors import entries, listed
 from fxsize.checkpoints.renames import likely_renames
-from fxsize.checkpoints.stored import StoredTensor, dtype_name, materialize, placeholders_in, tensors_in
+from fxsize.checkpoints.stored import StoredTensor, materialize, placeholders_in, tensors_in
 from fxsize.checkpoints.wrappers import Alignment
 from fxsize.errors import ModelError, OptionError, unknown_name
 from fxsize.internals.checkpoint_state import (
@@ -24,6 +24,7 @@ from fxsize.internals.checkpoint_state import (
     saved_tensors,
     with_module_versions,
 )
+from fxsize.prepare.inputs import dtype_name
 from fxsize.results.base import Note
 
 Shape = tuple[int, ...]
@@ -91,8 +92,11 @@ class Match:
 
     @property
     def hits(self) -> int:
-        """The loaded entries that come from the file, and not from a module's defaults for an older layout."""
-        return sum(name in self.sources for name in self.loaded)
+        """The loaded entries that come from the file, and not from a module's defaults for an older layout.
+
+        BatchNorm's counter has no shape, so it would fit a layer of any width.
+        """
+        return sum(name in self.sources and not name.endswith("num_batches_tracked") for name in self.loaded)
 
     def renames(self, target: Target) -> dict[str, str]:
         stored = self.weights.tensors

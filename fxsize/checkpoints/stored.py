@@ -11,6 +11,7 @@ import torch
 
 from fxsize.checkpoints.errors import MAX_NESTING, Unreadable, damaged, too_deep
 from fxsize.checkpoints.source import Storage
+from fxsize.prepare.inputs import dtype_name
 
 _CHUNK_BYTES = 8 << 20
 
@@ -127,10 +128,6 @@ class Placeholder:
 
     def __repr__(self) -> str:
         return f"<{self.class_name}>"
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def members_of(value: object) -> dict[Any, Any]:

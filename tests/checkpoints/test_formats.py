@@ -118,9 +118,25 @@ def test_lightning_layout(saved):
     report = inspect_checkpoint(path)
     assert (list(report.weight_sets), report.epoch, report.metadata["hyper_parameters.lr"]) == (["state_dict"], 2, 0.1)
     assert report.training_state == {"optimizer": ("optimizer_states.0",), "scheduler": ("lr_schedulers.0",)}
-    with pytest.raises(FxsizeError, match="pass key='state_dict.model'"):
-        load_checkpoint(net(), path)
     assert loads_as(path, module, key="state_dict.model").extra["global_step"] == 30
+    assert load_checkpoint(named(model=net()), path).key == "state_dict"
+
+    fresh = net()
+    resumed = torch.optim.SGD(fresh.parameters())
+    assert load_checkpoint(fresh, path, optimizer=resumed).key == "state_dict.model"
+    assert same(fresh, module)
+    assert same(resumed.state[fresh.head.bias], optimizer.state[module.model.head.bias])
+
+
+def test_a_prefix_of_any_name_is_dropped_only_in_a_lightning_file(saved):
+    module = named(ema=net(), student=net(), critic=nn.Linear(2, 2))
+    path = saved({"state_dict": module.state_dict(), "pytorch-lightning_version": "2.5.0"})
+    assert notes(loads_as(path, module.student))["lightning-child"].endswith("'state_dict.ema', 'state_dict.critic'.")
+    assert list(inspect_checkpoint(path, net(7)).mismatched) == ["head.weight", "head.bias"]
+    with pytest.raises(FxsizeError, match="Nothing in .* matches"):
+        load_checkpoint(nn.GRU(2, 2), path, strict=False)
+    with pytest.raises(FxsizeError, match="pass key='state_dict.model'"):
+        load_checkpoint(net(), saved({"state_dict": named(model=net()).state_dict()}))
 
 
 @pytest.mark.parametrize("legacy", [False, True])

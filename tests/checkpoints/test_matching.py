@@ -111,6 +111,17 @@ def test_nothing_matching_is_an_error_in_both_modes(saved, model, strict):
         load_checkpoint(model, saved(net().state_dict()), strict=strict)
 
 
+def test_a_batch_counter_alone_is_no_match(saved):
+    with pytest.raises(FxsizeError, match="Nothing in .* matches"):
+        load_checkpoint(named(norm=nn.BatchNorm1d(5)), saved(net().state_dict()), strict=False)
+
+
+def test_notes_are_not_headed_as_assumptions(saved):
+    path = saved(nn.DataParallel(net()).state_dict())
+    for result in (inspect_checkpoint(path), load_checkpoint(net(), path)):
+        assert "\nNotes\n=====\n" in repr(result)
+
+
 def test_a_file_for_one_child_says_so(saved):
     with pytest.raises(FxsizeError, match=r"get_submodule\('backbone'\)"):
         load_checkpoint(named(backbone=net()), saved(net().state_dict()))
