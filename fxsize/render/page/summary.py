@@ -8,10 +8,10 @@ from fxsize.render.text import printable
 from fxsize.render.timeline.chart import Chart
 from fxsize.render.timeline.legend import share
 from fxsize.render.timeline.palette import Series
-from fxsize.render.views.common import counted, format_flops, label, place, verdict
+from fxsize.render.views.common import counted, format_flops, label, peak_place, verdict
 from fxsize.results.analysis import Analysis
 from fxsize.results.base import Note
-from fxsize.results.budget import Budget, Moment
+from fxsize.results.budget import Budget
 from fxsize.units import format_bytes
 
 _MOST_OPEN_NOTES = 6
@@ -33,8 +33,7 @@ def budget_summary(budget: Budget, chart: Chart) -> str:
     figures.append(("Parameters", f"{budget.total_params:,}", f"{budget.trainable_params:,} trainable"))
 
     state = {None: "unsized", False: "over", True: "tight" if budget.tight else "fits"}[budget.fits]
-    peak = Moment(budget.peak_step, budget.peak_phase, budget.peak_module, budget.peak_op)
-    cause = f"{_shares(chart)} It comes {text(place(peak))}."
+    cause = f"{_shares(chart)} It comes {text(peak_place(budget))}."
     return _verdict(state, verdict(budget), cause, figures) + _assumptions(
         {"mode": budget.mode, **budget.settings}, budget.notes
     )

@@ -5,8 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from fxsize.render.document import Document, Heading, Paragraph, Table
-from fxsize.render.views.common import counted, in_words, label, notes_section, place, settings_section, share, verdict
-from fxsize.results.budget import Budget, Moment
+from fxsize.render.views.common import (
+    counted,
+    in_words,
+    label,
+    notes_section,
+    peak_place,
+    settings_section,
+    share,
+    verdict,
+)
+from fxsize.results.budget import Budget
 from fxsize.units import format_bytes
 
 _MOST_MODULES = 8
@@ -16,13 +25,12 @@ _NO_MODULE = "(top level)"
 
 
 def describe(result: Budget) -> Document:
-    peak = Moment(result.peak_step, result.peak_phase, result.peak_module, result.peak_op)
     return [
         Paragraph(verdict(result), strong=True),
         *([] if result.device == "cpu" else [_device_memory(result)]),
         Heading("At the peak"),
         _breakdown(result),
-        Paragraph(f"The peak comes {place(peak)}."),
+        Paragraph(f"The peak comes {peak_place(result)}."),
         *_modules(result),
         Heading("On disk"),
         _files(result),

@@ -27,7 +27,7 @@ def describe(report: CheckpointReport) -> Document:
         if len(report.metadata) > len(rows):
             rows.append((f"and {len(report.metadata) - len(rows):,} more", "in .metadata"))
         document += [Heading("Metadata"), Table((), rows, "ll")]
-    return document + faults_section(report) + notes_section(report.notes)
+    return document + faults_section(report) + notes_section(report.notes, "Notes")
 
 
 def _headline(report: CheckpointReport) -> str:

@@ -38,12 +38,16 @@ def place(moment: Moment) -> str:
     return f"{when}, {where}" if where else when
 
 
-def notes_section(notes: Iterable[Note]) -> Document:
-    """Every assumption, with its stable code and where in the user's code it arose. Nothing if there is none."""
+def peak_place(budget: Budget) -> str:
+    return place(Moment(budget.peak_step, budget.peak_phase, budget.peak_module, budget.peak_op))
+
+
+def notes_section(notes: Iterable[Note], heading: str = "Assumptions") -> Document:
+    """Every note, with its stable code and where in the user's code it arose. Nothing if there is none."""
     items = [
         f"{' '.join(note.message.split())} [{', '.join(filter(None, (note.code, note.location)))}]" for note in notes
     ]
-    return [Heading("Assumptions"), Bullets(list(dict.fromkeys(items)))] if items else []
+    return [Heading(heading), Bullets(list(dict.fromkeys(items)))] if items else []
 
 
 def settings_section(model_name: str, device: str, mode: str, settings: Mapping[str, str]) -> Document:

@@ -1,8 +1,7 @@
 """What a comparison says: each tool's figures, how they come about, and the way from torchsummary's to the peak."""
 
 from fxsize.render.document import Document, Heading, Paragraph, Table
-from fxsize.render.views.common import counted, notes_section, place, settings_section, verdict
-from fxsize.results.budget import Moment
+from fxsize.render.views.common import counted, notes_section, peak_place, settings_section, verdict
 from fxsize.results.comparison import Comparison, Estimate
 from fxsize.units import MIB, format_bytes
 
@@ -33,9 +32,7 @@ def describe(result: Comparison) -> Document:
         _arithmetic(tools),
         Heading("From torchsummary's total to the peak"),
         _bridge(result),
-        Paragraph(
-            f"The peak comes {place(Moment(budget.peak_step, budget.peak_phase, budget.peak_module, budget.peak_op))}."
-        ),
+        Paragraph(f"The peak comes {peak_place(budget)}."),
         *_missed_ops(result),
         *settings_section(result.model_name, budget.device, budget.mode, budget.settings),
         *notes_section(result.notes),

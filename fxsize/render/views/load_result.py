@@ -17,4 +17,5 @@ def describe(result: LoadResult) -> Document:
         sentences.append(f"Restored: {', '.join(_PARTS.get(part, part) for part in result.restored)}.")
     if isinstance(result.epoch, int | float | str):
         sentences.append(f"Epoch {result.epoch}.")
-    return [Paragraph(" ".join(sentences), strong=True), *faults_section(result), *notes_section(result.notes)]
+    headline = Paragraph(" ".join(sentences), strong=True)
+    return [headline, *faults_section(result), *notes_section(result.notes, "Notes")]
