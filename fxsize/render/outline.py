@@ -1,9 +1,9 @@
 """An analysis's ops, nested under the modules that ran them and folded to a depth. Tables and graphs both draw this."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ from fxsize.results.analysis import Analysis, ModuleInfo, Op, TensorInfo
 _FEWEST_USEFUL_LEAVES = 8
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Span:
     """The ops `start:stop`: one op, a module's consecutive ops, or neighbours that were merged to save room.
 
@@ -28,7 +28,8 @@ class Span:
     level: int
     start: int
     stop: int
-    children: list["Span"] = field(default_factory=list)
+    # An op is one object, which every fold shares: more would set off full collections of the process's heap.
+    children: Sequence["Span"] = ()
 
     def walk(self) -> Iterator["Span"]:
         """Every span below this one, each before its children."""
@@ -73,6 +74,7 @@ class Outline:
     def _nest_ops(self) -> None:
         lineages: dict[str, list[str]] = {}
         entered = [self._root]
+        members: dict[Span, list[Span]] = defaultdict(list)
         for index, op in enumerate(self.analysis.ops):
             if op.module not in lineages:
                 lineages[op.module] = self._lineage(op.module)
@@ -86,12 +88,14 @@ class Outline:
                 info = self._modules.get(path)
                 name = _relative(path, entered[-1].module)
                 span = Span("module", name, path, info.type if info else "", len(entered), index, index)
-                entered[-1].children.append(span)
+                members[entered[-1]].append(span)
                 entered.append(span)
             name = _relative(op.module, entered[-1].module) if is_leaf_module else op.name
-            entered[-1].children.append(Span("op", name, op.module, op.target, len(entered), index, index + 1))
+            members[entered[-1]].append(Span("op", name, op.module, op.target, len(entered), index, index + 1))
             for span in entered[1:]:
                 span.stop = index + 1
+        for holder, children in members.items():
+            holder.children = children
 
     def _lineage(self, path: str) -> list[str]:
         """The paths from the root's child down to `path`."""
@@ -106,7 +110,9 @@ class Outline:
         """The root, with modules at level `depth` closed, and the middle of longer lists of siblings merged."""
 
         def folded(span: Span) -> Span:
-            children = [] if span.level == depth else span.children
+            if not span.children:
+                return span
+            children = () if span.level == depth else span.children
             if most_siblings and len(children) > most_siblings:
                 children = _merge_middle(span, most_siblings)
             children = [folded(child) for child in children]

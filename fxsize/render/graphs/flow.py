@@ -1,7 +1,8 @@
 """The tensors that pass between the leaves of a folded outline."""
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeVar
 
 from fxsize.results.analysis import Analysis, Edge, TensorInfo
@@ -17,8 +18,10 @@ def links(
     `node_of` gives the node that holds each input and op, and `output_nodes` the node for each of the model's outputs.
     """
     made: dict[str, Sequence[TensorInfo]] = {op.name: op.outputs for op in analysis.ops}
-    readers: list[tuple[Node, Iterable[Edge]]] = [(node_of[op.name], op.inputs) for op in analysis.ops]
-    readers += [(node, [edge]) for node, edge in zip(output_nodes, analysis.outputs, strict=True)]
+    readers = itertools.chain(
+        ((node_of[op.name], op.inputs) for op in analysis.ops),
+        ((node, (edge,)) for node, edge in zip(output_nodes, analysis.outputs, strict=True)),
+    )
 
     crossing: dict[tuple[Node, Node], Counter[Edge]] = defaultdict(Counter)
     for reader, edges in readers:
