@@ -7,26 +7,14 @@ import xml.etree.ElementTree as ElementTree
 import networkx
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import fxsize
+from benchmarks.cases.mnist import Mnist
 from fxsize.render.text import printable
 from fxsize.results.schema import read_result
 from tests.render.consumers import graphviz, mermaid, of_class, squeezed, text_of
-
-
-class Mnist(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv1, self.conv2, self.conv2_drop = nn.Conv2d(1, 10, 5), nn.Conv2d(10, 20, 5), nn.Dropout2d()
-        self.fc1, self.fc2 = nn.Linear(320, 50), nn.Linear(50, 10)
-
-    def forward(self, x):
-        x = F.relu(F.max_pool2d(self.conv1(x), 2))
-        x = F.relu(F.max_pool2d(self.conv2_drop(self.conv2(x)), 2))
-        x = F.dropout(F.relu(self.fc1(x.view(-1, 320))), training=self.training)
-        return F.log_softmax(self.fc2(x), dim=1)
+from tests.render.test_snapshot import check_totals
 
 
 def mnist():
@@ -141,9 +129,20 @@ def test_the_timeline_csv_reaches_the_peak(budget, tmp_path):
     assert all(sum(int(row[name]) for name in budget.breakdown) == int(row["allocated_bytes"]) for row in rows)
 
 
-def test_a_budget_exports_its_picture_and_snapshot(budget, tmp_path):
+@pytest.mark.parametrize(
+    "options", [{"device": "t4"}, {"allocator": "expandable_segments:True"}, {"device": "600MB"}], ids=str
+)
+def test_torchs_viewer_finds_a_budgets_totals_in_its_snapshot(tmp_path, monkeypatch, options):
+    budget = fxsize.budget(Mnist(), (2048, 1, 28, 28), **options)
     budget.export(tmp_path / "a.pickle")
-    assert pickle.loads((tmp_path / "a.pickle").read_bytes())["segments"]
+    snapshot = pickle.loads((tmp_path / "a.pickle").read_bytes())
+    check_totals(snapshot, budget.peak_bytes, budget.reserved_bytes, monkeypatch)
+    (entries,) = snapshot["device_traces"]
+    assert "conv1" in {frame["name"] for entry in entries for frame in entry["frames"]}
+    assert any(entry["action"] == "oom" for entry in entries) == (budget.fits is False)
+
+
+def test_a_budget_exports_its_picture(budget, tmp_path):
     pytest.importorskip("pygraphviz")
     budget.export(tmp_path / "a.png")
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

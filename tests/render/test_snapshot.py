@@ -1,5 +1,5 @@
-import io
 import dataclasses
+import io
 import pickle
 import random
 import re
@@ -19,8 +19,8 @@ class PlainData(pickle.Unpickler):
         raise AssertionError(f"the viewer cannot load {module}.{name}")
 
 
-def load(trace, **options):
-    return PlainData(io.BytesIO(snapshot_bytes(trace, **options))).load()
+def load(trace):
+    return PlainData(io.BytesIO(snapshot_bytes(trace))).load()
 
 
 def tensor(nbytes, module="", stream=0):

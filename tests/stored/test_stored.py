@@ -1,0 +1,61 @@
+"""Files that the first release wrote, which every later one must open. Add files here; never write one again."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import fxsize
+from fxsize.results.schema import read_result
+
+HERE = Path(__file__).parent
+
+
+def holds(data, stored):
+    """Whether everything stored is in `data`, which may have gained keys."""
+    if isinstance(stored, dict):
+        return all(key in data and holds(data[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(data) == len(stored) and all(map(holds, data, stored))
+    return data == stored
+
+
+@pytest.mark.parametrize(
+    ("name", "headline", "suffixes"),
+    [
+        ("analysis-schema-1.json", "activations peak at 96 B", (".dot", ".mmd", ".graphml", ".csv", ".html")),
+        ("budget-schema-1.json", "Fits on t4", (".csv", ".mmd", ".svg", ".html")),
+    ],
+)
+def test_schema_1_is_read_whole_and_renders(tmp_path, name, headline, suffixes):
+    result = read_result(HERE / name)
+    assert holds(result.to_dict(), json.loads((HERE / name).read_text()))
+    assert headline in repr(result)
+    for suffix in suffixes:
+        result.export(tmp_path / f"out{suffix}")
+        assert (tmp_path / f"out{suffix}").stat().st_size
+
+
+def test_format_1_resumes():
+    """Saved after one step of SGD at a rate of 0.5, with gradients of 1, and with every generator seeded with 1."""
+    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler, scaler = torch.optim.lr_scheduler.StepLR(optimizer, 30), torch.amp.GradScaler("cpu")
+    result = fxsize.load_checkpoint(
+        model,
+        HERE / "checkpoint-format-1.pt",
+        optimizer=optimizer,
+        scheduler=scheduler,
+        scaler=scaler,
+        restore_rng=True,
+    )
+    assert (result.epoch, result.extra, result.notes) == (1, {"best": 0.25}, ())
+    assert torch.equal(model[0].weight, torch.arange(6.0).view(3, 2) - 0.5)
+    assert torch.equal(optimizer.state[model[1].bias]["momentum_buffer"], torch.ones(3))
+    assert (optimizer.param_groups[0]["lr"], scheduler.step_size, scaler.get_scale()) == (0.25, 1, 128)
+    assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(1))
+    assert (random.random(), np.random.rand()) == (random.Random(1).random(), np.random.RandomState(1).rand())
