@@ -111,7 +111,7 @@ def _with_rows(leaf: Leaf, size: int) -> Leaf:
     source, shape = leaf.detach(), [size, *leaf.shape[1:]]
     has_values = not source.is_meta and _real_bytes(source) * size <= MOST_REAL_BYTES * len(source)
     # The batch goes outermost, and the rest keep their order, as in channels_last.
-    order = [0, *sorted(range(1, source.dim()), key=lambda dim: -source.stride(dim))]
+    order = [0, *sorted(range(1, source.dim()), key=lambda dim: -source.stride()[dim])]
     resized = torch.empty_permuted(shape, order, dtype=source.dtype, device="cpu" if has_values else "meta")
     if has_values:
         resized.copy_(source.cpu()[torch.arange(size, device="cpu") % len(source)])

@@ -7,7 +7,7 @@ of one budget is scaled to the new size, at the rate that a second budget shows 
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from fxsize.job.smaller_plans import replay_with_fallback
 from fxsize.planning.holdings import most_alive
@@ -21,7 +21,7 @@ _SAME_OPS = 1.1  # traces whose lengths are within this factor are taken to run 
 Known = tuple[int, Budget]  # a size, and its budget
 
 
-def allocations_of(result: Budget) -> list[Allocation]:
+def allocations_of(result: Budget) -> Sequence[Allocation]:
     return _trace_of(result).allocations
 
 
@@ -76,7 +76,7 @@ def _by_allocation(near: Known, far: Known, headroom: float) -> Callable[[int], 
     return fits
 
 
-def _keyed(allocations: list[Allocation]) -> Iterator[tuple[tuple[object, ...], Allocation]]:
+def _keyed(allocations: Sequence[Allocation]) -> Iterator[tuple[tuple[object, ...], Allocation]]:
     """By place and count, since a kernel may take scratch at one size and none at another."""
     seen: collections.Counter[tuple[object, ...]] = collections.Counter()
     for allocation in allocations:

@@ -142,18 +142,18 @@ class _Snippet:
             name, settings = f"torch.optim.{spelled[0].__name__}", _keywords(spelled[1])
             frozen = self._job.budget.trainable_params < self._job.budget.total_params
             parameters = "[p for p in model.parameters() if p.requires_grad]" if frozen else "model.parameters()"
-            call = ", ".join(filter(None, (parameters, is_zero and name, settings)))
+            call = ", ".join(filter(None, (parameters, name if is_zero else "", settings)))
             yield f"optimizer = {'ZeroRedundancyOptimizer' if is_zero else name}({call})  # with your lr"
             return
         if self._wraps and not is_zero:
             yield "optimizer = make_optimizer(model.parameters())  # yours, made after the wrapping"
-        kernel = {} if change is None else {"foreach": False}
+        kernel: dict[str, Any] = {} if change is None else {"foreach": False}
         if change is not None and change.code == "fused-optimizer":
             kernel = {"foreach": None, "fused": True}
         if kernel or is_zero:
             group = ", ".join(filter(None, ("group", _keywords(kernel))))
             yield f"groups = [dict({group}) for group in optimizer.param_groups]"
-            call = ", ".join(filter(None, ("groups", is_zero and "type(optimizer)", _keywords(kernel))))
+            call = ", ".join(filter(None, ("groups", "type(optimizer)" if is_zero else "", _keywords(kernel))))
             yield f"optimizer = {'ZeroRedundancyOptimizer' if is_zero else 'type(optimizer)'}({call})"
 
     def _step(self) -> Iterator[str]:

@@ -1,5 +1,8 @@
 """What advice says: the best way to fit, the table of ways, and the lines that apply them."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from fxsize.render.document import Bullets, Code, Document, Heading, Paragraph, Table
 from fxsize.render.spreadsheet import csv_bytes
 from fxsize.render.views.common import format_flops, notes_section, settings_section, verdict
@@ -79,7 +82,7 @@ def _cost(row: AdviceRow, result: Advice) -> str:
 
 def _details(result: Advice) -> Document:
     """Each cost is explained once. The best row's code comes first; a remedy that saves nothing gets none."""
-    numbered = sorted(enumerate(result.rows), key=lambda pair: pair[1] is not result.best and pair[1] != result.best)
+    numbered = sorted(enumerate(result.rows), key=lambda pair: pair[1] != result.best)
     first = result.rows[0]
     document: Document = [
         Paragraph(
@@ -105,7 +108,7 @@ def _details(result: Advice) -> Document:
 def _csv(result: Advice) -> bytes:
     own = ("fits", "peak_bytes", "saved_bytes", "extra_flops", "changes_numerics", "changes_training", "same_hardware")
     headers = ("title", "best", "device", "reserved_bytes", "total_bytes", *own, "costs", "code")
-    rows = (
+    rows: Iterator[list[Any]] = (
         [
             *(row.title, row == result.best, row.budget.device, row.budget.reserved_bytes, row.budget.total_bytes),
             *(getattr(row, name) for name in own),

@@ -19,6 +19,7 @@ def describe(result: WhatIf) -> Document:
     shown = [index for index in range(len(_HEADERS)) if any(line[index] for line in lines[1:])]
     cells = [[line[index] for index in shown] for line in lines]
     failures = [f"{_name(row)}: {' '.join(row.error.split())}" for row in result.rows if row.error]
+    failed: Document = [Heading("Failures"), Bullets(failures)] if failures else []
     shared = {
         name: value
         for budget in budgets[:1]
@@ -28,7 +29,7 @@ def describe(result: WhatIf) -> Document:
     return [
         Paragraph(summary + (f", of which {sum(judged):,} fit{'s' * (sum(judged) == 1)}." if judged else "."), True),
         Table(cells[0], cells[1:], "".join("llrrrrrl"[index] for index in shown)),
-        *([Heading("Failures"), Bullets(failures)] if failures else []),
+        *failed,
         Heading("In every configuration"),
         Table((), [(label(name), value) for name, value in shared.items()], "ll"),
         *notes_section(result.notes),
