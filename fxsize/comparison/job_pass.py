@@ -54,6 +54,7 @@ def _record(job: Job, simulation: Simulation) -> JobPass:
     simulation.begin_step()
     with (
         contextlib.suppress(_PassEnded),
+        loop.guarded(is_simulated=True),
         watching_calls(instance.modules, watcher.watch),
         watching_calls({"": instance.model}, first_call.watch),
     ):

@@ -1,13 +1,16 @@
 """What torch.cuda answers in a simulation, so that a step written for a GPU runs unchanged."""
 
+import collections
 import contextlib
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from fxsize.devices.rules import Device
-from fxsize.internals.answers import constant
+from fxsize.internals.answers import constant, disabled_autocast_answers
 from fxsize.internals.frames import is_installed
 from fxsize.internals.patches import Replacement
 
@@ -58,6 +61,10 @@ def cuda_answers(device: Device, empty_cache: Callable[[], None]) -> dict[str, R
         # Libraries cache the answer, and would keep a false one after the simulation.
         return original() if is_installed(sys._getframe(2)) else True
 
+    def current_accelerator(original: Any, *args: Any, **kwargs: Any) -> torch.device | None:
+        # Torch's optimizers would start a real context through it.
+        return None if is_installed(sys._getframe(2)) else torch.device("cuda")
+
     def is_bf16_supported(original: Any, including_emulation: bool = True) -> bool:
         return including_emulation or major >= 8
 
@@ -73,13 +80,27 @@ def cuda_answers(device: Device, empty_cache: Callable[[], None]) -> dict[str, R
         )
         return _Instant()
 
+    def note_disabled_autocast() -> None:
+        device.note(
+            "autocast-disabled",
+            'A torch.autocast("cuda") that was made before the call, as a decorator is, is off. If it should be on, '
+            "torch switched it off for want of a GPU, and the figures are for full precision: make it inside the step, "
+            "or pass precision=.",
+        )
+
     return {
+        **disabled_autocast_answers(note_disabled_autocast),
         **{f"torch.cuda:{name}": constant(None) for name in _DO_NOTHING},
         **{f"torch.cuda:{name}": read_counter for name in _COUNTERS},
         "torch.accelerator:synchronize": constant(None),
-        "torch.accelerator:current_accelerator": constant(None),  # optimizers would start a real context through it
+        "torch.accelerator:current_accelerator": current_accelerator,
+        "torch.cuda:device_count": lambda original: original() if is_installed(sys._getframe(2)) else 1,
+        "torch.cuda:mem_get_info": lambda original, *device: (properties.total_memory - read_counter(None),) * 2,
+        "torch.cuda:memory_stats": lambda original, *device: collections.defaultdict(lambda: read_counter(None)),
+        "torch.cuda:memory_summary": constant(""),
         "torch.cuda:empty_cache": lambda original: empty_cache(),
         "torch.cuda:is_available": is_available,
+        "torch.cuda.amp.common:amp_definitely_not_available": constant(False),
         "torch.cuda:is_bf16_supported": is_bf16_supported,
         "torch.cuda:is_current_stream_capturing": constant(False),
         "torch.cuda:current_device": constant(0),

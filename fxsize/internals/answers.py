@@ -15,6 +15,7 @@ from fxsize.internals.patches import Replacement
 from fxsize.internals.private import require
 
 _fresh_scaler_state = require("torch.amp.grad_scaler:_refresh_per_optimizer_state")
+_MADE_FOR_TARGET = "_fxsize_made_for_target"
 _CAPTURABLE = "_get_capturable_supported_devices"
 
 
@@ -52,6 +53,10 @@ def autocast_answers(
             kwargs["device_type"] = device_type
         return original(*args, **kwargs)
 
+    def make(original: Callable[..., None], autocast: Any, /, *args: Any, **kwargs: Any) -> None:
+        as_target(original, autocast, *args, **kwargs)
+        vars(autocast)[_MADE_FOR_TARGET] = True
+
     def set_enabled(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         as_target(original, *args, **kwargs)
         switch(torch.is_autocast_enabled(device_type))
@@ -60,17 +65,26 @@ def autocast_answers(
         original()
         clear_cache()
 
-    answers: dict[str, Replacement] = {
-        "torch:autocast.__init__": as_target,
+    return {
+        "torch:autocast.__init__": make,
         "torch:is_autocast_enabled": as_target,
         "torch:get_autocast_dtype": as_target,
         "torch.amp:is_autocast_available": as_target,
         "torch:set_autocast_enabled": set_enabled,
         "torch:clear_autocast_cache": clear,
     }
-    if device_type == "cuda":
-        answers["torch.cuda.amp.common:amp_definitely_not_available"] = constant(False)
-    return answers
+
+
+def disabled_autocast_answers(on_suspect: Callable[[], None]) -> dict[str, Replacement]:
+    """Without a GPU, torch.autocast("cuda") switches itself off when it is made, and forgets that it was asked for."""
+
+    def enter(original: Callable[[Any], Any], autocast: Any) -> Any:
+        is_pointless = autocast.device == "cuda" and not autocast._enabled and not torch.is_autocast_enabled("cuda")
+        if is_pointless and _MADE_FOR_TARGET not in vars(autocast) and not torch.cuda.device_count():
+            on_suspect()
+        return original(autocast)
+
+    return {"torch:autocast.__enter__": enter}
 
 
 def backward_answers(
@@ -152,7 +166,7 @@ class RandomState:
         }
         for home in ("torch", "torch.random"):
             answers |= {f"{home}:get_rng_state": get_state, f"{home}:set_rng_state": set_state}
-            answers[f"{home}:manual_seed"] = seed
+            answers |= {f"{home}:manual_seed": seed, f"{home}:seed": constant(0)}
         return answers
 
 

@@ -1,59 +1,132 @@
-"""Keeping a user's step away from the originals that it can reach through its globals and closures."""
+"""Keeping a job away from the caller's objects and files, which it can reach through globals and closures."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
+from torch.overrides import TorchFunctionMode
 
-from fxsize.errors import OptionError
-from fxsize.internals.modules import own_parameters
+from fxsize.errors import OptionError, TorchVersionError
+from fxsize.internals.kernels import plain_torch
 from fxsize.internals.patches import Replacement, patched
 from fxsize.internals.private import require
 
+_USES_MODEL = "The step uses your own model, but it must run on a copy. Use the step's first argument."
+_USES_OPTIMIZER = (
+    "The job uses an optimizer of your own model, but it runs on a copy. "
+    "Pass that optimizer as optimizer=, and use the step's second argument."
+)
 
-def _with_own_step(base: Any) -> list[str]:
-    """Where torch's subclasses of `base` define `step`."""
-    names = [f"{base.__module__}:{base.__qualname__}.step"] if "step" in vars(base) else []
+
+def _steps_of(base: Any) -> dict[str, Any]:
+    """The `step` of `base` and of each subclass that has its own, where a name leads to it."""
+    steps = {}
+    if "step" in vars(base) and "<locals>" not in base.__qualname__:
+        with contextlib.suppress(TorchVersionError, ValueError):
+            if require(f"{base.__module__}:{base.__qualname__}") is base:
+                steps[f"{base.__module__}:{base.__qualname__}.step"] = base.step
     for kind in base.__subclasses__():
-        if kind.__module__.startswith("torch.optim.") and "<locals>" not in kind.__qualname__:
-            names += _with_own_step(kind)
-    return names
+        steps |= _steps_of(kind)
+    return steps
 
 
-def _stepping_optimizers() -> list[str]:
-    """The `step` of each class that has had an instance. Torch wraps it at the first one, and must find it unchanged."""
-    return [name for name in _with_own_step(torch.optim.Optimizer) if getattr(require(name), "hooked", False)]
+class Guards:
+    """The caller's model and optimizer refuse to run, and their schedulers stand still.
 
+    In a simulation, other modules and optimizers that have real tensors, such as a teacher, are put back afterwards.
+    """
 
-@contextlib.contextmanager
-def protecting_callers_objects(is_original: Callable[[torch.Tensor], bool]) -> Iterator[None]:
-    """A scheduler of the caller's stands still; the caller's model and optimizer refuse to run."""
+    def __init__(self, copy_of: Callable[[Any], Any | None], is_simulated: bool, has_step: bool) -> None:
+        self._copy_of, self._is_simulated, self._has_step = copy_of, is_simulated, has_step
+        self._tables: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}
 
-    def holds_originals(optimizer: Any) -> bool:
-        return any(is_original(parameter) for group in optimizer.param_groups for parameter in group["params"][:1])
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        replacements: dict[str, Replacement] = dict.fromkeys(_steps_of(LRScheduler), self._step_scheduler)
+        for name, step in _steps_of(torch.optim.Optimizer).items():
+            if getattr(step, "hooked", False):  # torch wraps it at the first instance, and must find it unchanged
+                replacements[name] = self._use_optimizer
+        replacements["torch.optim:Optimizer.zero_grad"] = self._use_optimizer
+        replacements |= dict.fromkeys(("torch.nn:Module._apply", "torch.nn:Module.train"), self._change_module)
+        if self._has_step:
+            replacements["torch.nn:Module._call_impl"] = self._call_module
+        try:
+            with patched(replacements):
+                yield
+        finally:
+            for table, contents in self._tables.values():
+                table.clear()
+                table.update(contents)
 
-    def step_scheduler(original: Callable[..., Any], scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return None if holds_originals(scheduler.optimizer) else original(scheduler, *args, **kwargs)
+    def _keep(self, *tables: dict[Any, Any]) -> None:
+        for table in tables:
+            self._tables.setdefault(id(table), (table, dict(table)))
 
-    def use_optimizer(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if holds_originals(optimizer):
-            raise OptionError(
-                "The step uses an optimizer of your own model, but it runs on a copy. "
-                "Pass that optimizer as optimizer=, and use the step's second argument."
-            )
+    def _whose(self, tensors: Iterator[torch.Tensor]) -> str:
+        """The caller's model, something outside that a simulation must put back, or the job's own."""
+        with plain_torch():
+            first = next(tensors, None)
+            if first is not None and self._copy_of(first) is not None:
+                return "caller"
+            return "outside" if first is not None and self._is_simulated and not first.is_meta else "job"
+
+    def _whose_optimizer(self, optimizer: Any) -> str:
+        return self._whose(parameter for group in optimizer.param_groups for parameter in group["params"])
+
+    def _step_scheduler(self, original: Callable[..., Any], scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return original(scheduler, *args, **kwargs) if self._whose_optimizer(scheduler.optimizer) == "job" else None
+
+    def _use_optimizer(self, original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        whose = self._whose_optimizer(optimizer)
+        if whose == "caller":
+            raise OptionError(_USES_OPTIMIZER)
+        if whose == "outside":
+            self._keep(optimizer.state, *optimizer.state.values(), *optimizer.param_groups)
         return original(optimizer, *args, **kwargs)
 
-    def call_module(original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if any(map(is_original, own_parameters(module))):
-            raise OptionError(
-                "The step calls your own model, but it must run on a copy. Use the step's first argument."
-            )
+    def _change_module(self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        whose = self._whose(tensor for tensors in (module.parameters(), module.buffers()) for tensor in tensors)
+        if whose == "caller":
+            raise OptionError(_USES_MODEL)
+        if whose == "outside":
+            for member in module.modules():
+                if not isinstance(member, torch.jit.ScriptModule):
+                    self._keep(vars(member), member._parameters, member._buffers)
         return original(module, *args, **kwargs)
 
-    replacements: dict[str, Replacement] = dict.fromkeys(_with_own_step(LRScheduler), step_scheduler)
-    replacements |= dict.fromkeys(_stepping_optimizers(), use_optimizer)
-    replacements |= {"torch.optim:Optimizer.zero_grad": use_optimizer, "torch.nn:Module._call_impl": call_module}
-    with patched(replacements):
-        yield
+    def _call_module(self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._whose(module.parameters(recurse=False)) == "caller":
+            raise OptionError(_USES_MODEL)
+        return original(module, *args, **kwargs)
+
+
+class Counterparts(TorchFunctionMode):
+    """In a real run, code that names one of the caller's weights, as a penalty in a loss may, gets the copy's."""
+
+    def __init__(self, copy_of: Callable[[Any], Any | None]) -> None:
+        super().__init__()
+        self._copy_of = copy_of
+
+    def _swap(self, value: Any) -> Any:
+        if type(value) is list or type(value) is tuple:
+            return type(value)(map(self._swap, value))
+        duplicate = self._copy_of(value) if isinstance(value, torch.Tensor) else None
+        return value if duplicate is None else duplicate
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*self._swap(args), **{name: self._swap(value) for name, value in (kwargs or {}).items()})
+
+
+def discarding_saves(note: Callable[[str, str], None]) -> dict[str, Replacement]:
+    """torch.save writes nowhere, under whatever name it was imported, so that no checkpoint is overwritten."""
+
+    def open_nowhere(original: Callable[..., Any], file: Any, *mode: str) -> Any:
+        if isinstance(file, (str, os.PathLike)) and mode in ((), ("wb",)):
+            note("save-skipped", "torch.save wrote no file, so that none is overwritten with a copy's tensors.")
+            file = os.devnull
+        return original(file, *mode)
+
+    return {f"torch.serialization:{name}": open_nowhere for name in ("_open_zipfile_writer", "_open_file_like")}

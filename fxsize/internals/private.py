@@ -71,3 +71,23 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return tensor.crow_indices(), tensor.col_indices(), tensor.values()
     return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
+
+def address_of_storage(storage: torch.UntypedStorage) -> int:
+    """What `storage_address` gives for a tensor on it."""
+    return storage._cdata
+
+
+def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Like torch.utils.swap_tensors, which refuses a tensor that has weak references. Both must be plain tensors."""
+    if tensor._use_count() == 1:
+        require("torch._C:_swap_tensor_impl")(tensor, other)
+
+
+def copy_hooks(original: torch.Tensor, duplicate: torch.Tensor, copy: Any) -> None:
+    if original._backward_hooks and duplicate.requires_grad:
+        for hook in original._backward_hooks.values():
+            duplicate.register_hook(copy(hook))
+    if original._post_accumulate_grad_hooks and duplicate.requires_grad:
+        for hook in original._post_accumulate_grad_hooks.values():
+            duplicate.register_post_accumulate_grad_hook(copy(hook))

@@ -27,7 +27,7 @@ MEASURED_ERROR = 0.09
 
 _CPU_NOTE = Note(
     "cpu-tensors-only",
-    "On the CPU the figure counts tensors. Scratch that a kernel takes and returns, and the process itself, come on top.",
+    "On the CPU the figure counts tensors. Scratch inside kernels, and the process itself, come on top.",
 )
 
 

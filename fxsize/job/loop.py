@@ -2,15 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from fxsize.errors import OptionError
-from fxsize.internals.guards import protecting_callers_objects
+from fxsize.internals.guards import Counterparts, Guards, discarding_saves
+from fxsize.internals.patches import patched
 from fxsize.job.losses import check_loss, own_loss, stand_in_loss
-from fxsize.job.micro_batches import split_batch
+from fxsize.job.micro_batches import describe_part, split_batch
 from fxsize.job.optimizers import describe_optimizer, needs_closure
 from fxsize.job.options import Job
 from fxsize.job.parallel.rank import Rank
@@ -46,7 +47,7 @@ class Loop:
         uses_scaler = precision.autocast_to is torch.float16 and self.optimizer is not None and job.step is None
         self._scaler = torch.amp.GradScaler(device_type, init_scale=1.0) if uses_scaler else None
         if job.micro_batches > 1:
-            self.settings["micro_batches"] = str(job.micro_batches)
+            self.settings["micro_batches"] = f"{job.micro_batches}, the first of {describe_part(self._parts[0])}"
         self.settings["steps"] = f"{job.steps} of {'the built-in step' if job.step is None else 'your step'}"
 
     def _make_optimizer(self) -> Any:
@@ -56,7 +57,7 @@ class Loop:
             raise OptionError('The model has no parameter to train. Unfreeze some, or use mode="inference".')
 
         def build() -> Any:
-            built = self._job.optimizer.build(self._instance, parameters, self._instance.extras["groups"])
+            built = self._job.optimizer.build(self._instance, parameters, self._instance.extras)
             self.settings["optimizer"] = describe_optimizer(built)
             return built
 
@@ -65,12 +66,23 @@ class Loop:
             self._note("one-step", "Optimizer state appears during the first step, so later steps take more than this.")
         return optimizer
 
+    @contextlib.contextmanager
+    def guarded(self, is_simulated: bool) -> Iterator[None]:
+        """Steps run inside this, which keeps them away from the caller's own objects and files."""
+        job, copy_of = self._job, self._instance.copy_of
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(Guards(copy_of, is_simulated, has_step=job.step is not None).active())
+            if not is_simulated:  # a simulation does both itself
+                stack.enter_context(patched(discarding_saves(self._note)))
+                if job.trains and (job.step or job.loss):
+                    stack.enter_context(Counterparts(copy_of))
+            yield
+
     def run_step(self) -> None:
         job, instance = self._job, self._instance
         with contextlib.nullcontext() if job.trains else torch.no_grad():
             if job.step is not None:
-                with protecting_callers_objects(lambda tensor: instance.copy_of(tensor) is not None):
-                    job.step(self.model, self.optimizer, *instance.args, **instance.kwargs)
+                job.step(self.model, self.optimizer, *instance.args, **instance.kwargs)
             elif job.trains:
                 self._train()
             else:

@@ -112,7 +112,8 @@ def _settle_dtypes(job: Job, device: torch.device) -> None:
     def one_step(simulation: Simulation) -> None:
         loop = Loop(job, simulation.instance, device.type, simulation.device.note)
         simulation.begin_step()
-        loop.run_step()
+        with loop.guarded(is_simulated=True):
+            loop.run_step()
 
     if job.subject.guessed_dtypes:
         with contextlib.suppress(FxsizeError):  # the real run has the last word
@@ -144,8 +145,9 @@ def _run(job: Job, device: torch.device, notebook: Notebook, start_counting: Cal
         instance = real_copy(job.subject, device, notebook.add)
         start_counting()
         loop = Loop(job, instance, device.type, notebook.add)
-        for _ in range(job.steps):
-            loop.run_step()
+        with loop.guarded(is_simulated=False):
+            for _ in range(job.steps):
+                loop.run_step()
     except FxsizeError:
         raise
     except torch.OutOfMemoryError as error:

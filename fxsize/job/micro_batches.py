@@ -12,7 +12,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def split_batch(instance: Instance, count: int) -> list[Arguments]:
-    """Views of the inputs, the larger parts first. A tensor whose batch dimension has another size goes to all whole."""
+    """Views of the inputs, the larger parts first. A tensor with a batch of another size is not split."""
     whole = (instance.args, instance.kwargs)
     if count == 1:
         return [whole]
@@ -35,6 +35,12 @@ def split_batch(instance: Instance, count: int) -> list[Arguments]:
         return Copier(narrow)(whole)
 
     return [take(part) for part in _parts(sizes[0], count)]
+
+
+def describe_part(part: Arguments) -> str:
+    """Its shapes, which show what was split, and along which dimension."""
+    shapes = ["×".join(map(str, tensor.shape)) or "scalar" for tensor in tensors_in(part)]
+    return ", ".join(shapes[:6]) + (", …" if len(shapes) > 6 else "")
 
 
 def _parts(batch: int, count: int) -> list[range]:

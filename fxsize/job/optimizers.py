@@ -23,10 +23,11 @@ _TELLING_SETTINGS = ("momentum", "amsgrad", "centered", "foreach", "fused", "cap
 
 
 class OptimizerSpec:
-    """Builds an optimizer for a copy of the model. `groups` must be copied along with the model."""
+    """Builds an optimizer for a copy of the model. `groups` and `whole` must be copied along with the model."""
 
     def __init__(self, optimizer: Any) -> None:
         self.groups: list[dict[str, Any]] | None = None
+        self.whole: Optimizer | None = None
         self._make: Callable[..., Any] | None
         if isinstance(optimizer, str):
             if optimizer.lower() not in OPTIMIZERS:
@@ -35,6 +36,8 @@ class OptimizerSpec:
         if isinstance(optimizer, Optimizer):
             self.groups = [_plain_settings(group) for group in optimizer.param_groups]
             self._make = _constructor_of(optimizer)
+            if type(optimizer) not in OPTIMIZERS.values():  # its settings need not be in its groups
+                self.groups, self.whole = optimizer.param_groups, optimizer
         elif optimizer is None or callable(optimizer):
             self._make = optimizer
         else:
@@ -43,15 +46,15 @@ class OptimizerSpec:
                 f"not {type(optimizer).__name__}."
             )
 
-    def build(self, instance: Instance, parameters: list[torch.nn.Parameter], groups: Any) -> Any:
+    def build(self, instance: Instance, parameters: list[torch.nn.Parameter], extras: dict[str, Any]) -> Any:
         if self._make is None:
             return None
-        if groups is not None:
+        if (groups := extras["groups"]) is not None:
             if {id(p) for group in groups for p in group["params"]}.isdisjoint(map(id, parameters)):
                 raise OptionError(
                     "The optimizer holds none of this model's trainable parameters. Was it made for another?"
                 )
-            return self._make(groups)
+            return extras["optimizer"] or self._make(groups)
         if self._make is OPTIMIZERS.get("muon") and len({parameter.dim() == 2 for parameter in parameters}) == 2:
             return MuonWithAdamW(parameters)
         try:
@@ -65,6 +68,8 @@ class OptimizerSpec:
             raise OptionError(f"The optimizer callable returned {type(optimizer).__name__}, not an optimizer.")
         for group in optimizer.param_groups:  # a callable may have picked from the caller's model itself
             group["params"] = [_counterpart(instance, parameter) for parameter in group["params"]]
+        for parameter in [key for key in getattr(optimizer, "state", ()) if instance.copy_of(key) is not None]:
+            optimizer.state[instance.copy_of(parameter)] = optimizer.state.pop(parameter)
         return optimizer
 
 

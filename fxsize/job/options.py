@@ -17,7 +17,7 @@ from fxsize.prepare.subject import Subject
 
 @dataclass(frozen=True)
 class Job:
-    subject: Subject  # its extras are {"loss": a loss that is a module, "groups": an optimizer's groups}
+    subject: Subject  # its extras are {"loss": a loss that is a module, "groups": and OptimizerSpec's groups and whole}
     optimizer: OptimizerSpec
     loss: Callable[[Any], Any] | None
     activation_checkpointing: Any
@@ -57,7 +57,7 @@ def make_job(
     if step is not None and (loss is not None or micro_batches != 1):
         raise OptionError("loss and micro_batches belong to the built-in step. With step=, do both in your step.")
     spec = OptimizerSpec(optimizer)
-    extras = {"loss": loss if isinstance(loss, nn.Module) else None, "groups": spec.groups}
+    extras = {"loss": loss if isinstance(loss, nn.Module) else None, "groups": spec.groups, "optimizer": spec.whole}
     subject = Subject(
         model,
         inputs,

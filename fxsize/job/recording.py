@@ -13,6 +13,7 @@ from fxsize.internals.modules import own_buffers, own_parameters, watching_calls
 from fxsize.job.loop import Loop
 from fxsize.job.options import Job
 from fxsize.job.parallel.rank import Rank
+from fxsize.job.sanity import StepWatch
 from fxsize.prepare.inputs import Input
 from fxsize.prepare.structures import Copier, tensors_in
 from fxsize.record.recipes import leaves
@@ -42,12 +43,16 @@ def record_job(job: Job, simulation: Simulation, rank: int = 0) -> Recording:
     with member, watching_calls({"": instance.model} if job.step else {}, first_call.watch):
         loop = Loop(job, instance, simulation.device.target.type, simulation.device.note, member)
         simulation.position.after_backward = lambda: _label_gradients(simulation)
-        for _ in range(job.steps):
-            simulation.begin_step()
-            loop.run_step()
-            _label_state(simulation, loop.optimizer)
-        with simulation.unobserved():
-            allocations, events = list(ledger.allocations), list(ledger.events)
+        watch = StepWatch(simulation)
+        with loop.guarded(is_simulated=True), watch.watching(loop.optimizer):
+            for _ in range(job.steps):
+                simulation.begin_step()
+                loop.run_step()
+                _label_state(simulation, loop.optimizer)
+                watch.end_step()
+            with simulation.unobserved():
+                allocations, events = list(ledger.allocations), list(ledger.events)
+        watch.add_notes(job.trains)
         whole_optimizer = member.finish(loop.optimizer)
     with simulation.unobserved():
         parameters = [parameter for parameter in instance.model.parameters() if not nn.parameter.is_lazy(parameter)]

@@ -1,9 +1,11 @@
 """Copying and searching any nest of Python objects for the tensors in it."""
 
+import argparse
 import collections
 import copy
 import enum
 import functools
+import random
 import sys
 import types
 import weakref
@@ -14,12 +16,21 @@ import torch
 from torch import nn
 
 from fxsize.internals.modules import CALL_OVERRIDE, copy_script_module
+from fxsize.internals.private import copy_hooks
 from fxsize.prepare.wrappers import unwrap
+from fxsize.units import MIB
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 _HOOK_TABLES = (collections.OrderedDict, set)
 _NEVER_OPENED = (type, types.ModuleType, enum.Enum, torch.ScriptObject)
-_OPEN_STANDARD_TYPES = (types.SimpleNamespace, collections.UserDict, collections.UserList)
+_OPEN_STANDARD_TYPES = (
+    types.SimpleNamespace,
+    argparse.Namespace,
+    collections.UserDict,
+    collections.UserList,
+    collections.ChainMap,
+)
+_LARGEST_COPIED_ARRAY = 64 * MIB
 
 
 def _is_plain_object(value: Any) -> bool:
@@ -29,6 +40,18 @@ def _is_plain_object(value: Any) -> bool:
         return False
     package = (kind.__module__ or "").partition(".")[0]
     return package not in sys.stdlib_module_names or isinstance(value, _OPEN_STANDARD_TYPES)
+
+
+def _is_changeable_value(value: Any) -> bool:
+    """A random generator, or a small NumPy array."""
+    if isinstance(value, (random.Random, torch.Generator)):
+        return not isinstance(value, random.SystemRandom)
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not type(value).__module__.startswith("numpy"):
+        return False
+    if type(value) is numpy.ndarray:
+        return value.nbytes <= _LARGEST_COPIED_ARRAY and not value.dtype.hasobject
+    return isinstance(value, (numpy.random.Generator, numpy.random.RandomState))
 
 
 def _slots(value: Any) -> list[Any]:
@@ -87,7 +110,8 @@ class Copier:
     shares what cannot be copied.
     """
 
-    def __init__(self, convert: Callable[[Any], Any], leaves: Any = torch.Tensor) -> None:
+    def __init__(self, convert: Callable[[Any], Any], leaves: Any = torch.Tensor, makes_tensors: bool = False) -> None:
+        self._makes_tensors = makes_tensors  # so each new one needs the old one's hooks and attributes
         self._convert = convert
         self._leaves = leaves
         self._copies: dict[int, Any] = {}
@@ -106,7 +130,7 @@ class Copier:
         if id(value) in self._copies:
             return self._copies[id(value)]
         if isinstance(value, self._leaves):
-            return self._remember(value, self._convert(value))
+            return self._copy_leaf(value)
         if isinstance(value, nn.Module):
             return self._copy_module(value)
         if isinstance(value, (dict, list, set, collections.deque)):
@@ -120,11 +144,21 @@ class Copier:
         if isinstance(value, torch.ScriptObject):
             self.packed.append(value)
             return self._remember(value, value)
+        if _is_changeable_value(value):
+            return self._remember(value, value.clone_state() if kind is torch.Generator else copy.deepcopy(value))
         return self._copy_object(value) if _is_plain_object(value) else value
 
     def _remember(self, original: Any, duplicate: Any) -> Any:
         self._copies[id(original)] = duplicate
         self._originals.append(original)
+        return duplicate
+
+    def _copy_leaf(self, original: Any) -> Any:
+        duplicate = self._remember(original, self._convert(original))
+        if self._makes_tensors and type(original) in (torch.Tensor, nn.Parameter):
+            copy_hooks(original, duplicate, self)
+            if vars(original):
+                self._copy_attributes(original, duplicate)
         return duplicate
 
     def _copy_module(self, module: nn.Module) -> nn.Module:
@@ -210,7 +244,7 @@ class Copier:
 
     def _copy_object(self, original: Any) -> Any:
         slots = _slots(original)
-        if not slots and not _attributes(original):
+        if not slots and not _attributes(original) and not hasattr(original, "__dict__"):
             return original  # a sentinel, or implemented in C
         base: Any = types.SimpleNamespace if isinstance(original, types.SimpleNamespace) else object
         try:

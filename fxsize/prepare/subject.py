@@ -1,6 +1,7 @@
 """A weightless snapshot of the caller's model and inputs, from which every run takes a fresh copy."""
 
 import collections
+import contextlib
 import copy
 import weakref
 from collections.abc import Callable, Mapping
@@ -79,7 +80,7 @@ class Subject:
         self._sources: dict[int, Source] = {}
         self._parameters: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor]] = {}
         with torch.inference_mode(False), plain_torch():
-            copier = Copier(self._weight_copies())
+            copier = Copier(self._weight_copies(), makes_tensors=True)
             self.model: nn.Module = copier(model)
             self._extras = copier(extras)
             self.packed_bytes = sum(map(packed_bytes, copier.packed))
@@ -87,9 +88,9 @@ class Subject:
         if [module for module in self.model.modules() if vars(module).pop("_use_kernels", None)]:
             copier.wrappers.add("hub-kernels")
         if mode == "inference":
-            self.model.eval()
+            _set_training(self.model, False)
         elif mode == "train" and not (self.model.training and innermost(self.model).training):
-            self.model.train()
+            _set_training(self.model, True)
         self.name = type(innermost(self.model)).__name__
         self.notes: list[Note] = [WRAPPER_NOTES[code] for code in sorted(copier.wrappers)]
         self._take_inputs(inputs, kwargs)
@@ -133,10 +134,10 @@ class Subject:
     def _name_inputs(self, takes_inputs: tuple[Callable[..., Any], int] | None) -> None:
         function, skip = takes_inputs or (innermost(self.model).forward, 0)
         self.arg_names = positional_names(function, len(self.args), skip)
-        self._float_dtype = self.precision.cast_to or _weights_dtype(self.model)
+        self.float_dtype = self.precision.cast_to or _weights_dtype(self.model)
         # The dtypes of Inputs that gave none. A run that fails may revise them.
         self.guessed_dtypes: dict[Input, torch.dtype] = {
-            leaf: conventional_dtype(name) or self._float_dtype
+            leaf: conventional_dtype(name) or self.float_dtype
             for name, leaf in self.named_inputs()
             if isinstance(leaf, Input) and leaf.dtype is None
         }
@@ -188,7 +189,7 @@ class Subject:
             return tensor
 
         with plain_torch():
-            copier = Copier(make_weight)
+            copier = Copier(make_weight, makes_tensors=True)
             model, extras = copier(self.model), copier(self._extras)
             args, kwargs = Copier(make_input, (torch.Tensor, Input))((self.args, self.kwargs))
         counterparts = {
@@ -202,6 +203,11 @@ class Subject:
             return duplicate() if original and duplicate and original() is tensor else None
 
         return Instance(model, args, kwargs, extras, _module_paths(model, copier.modules), weights, batch_dims, copy_of)
+
+
+def _set_training(model: nn.Module, training: bool) -> None:
+    with contextlib.suppress(NotImplementedError):  # an exported program has its mode built in
+        model.train(training)
 
 
 def _named_leaves(arguments: dict[str, Any]) -> list[tuple[str, torch.Tensor | Input]]:

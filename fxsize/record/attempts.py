@@ -1,5 +1,6 @@
 """Running a job as often as it takes to settle what was not given: input dtypes, and conditions on unknown values."""
 
+import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +29,10 @@ _LIMITS = (
     (
         r"cuda driver|nvidia driver|compiled with cuda|aten_cuda|no cuda gpus",
         "This call needs a real GPU, as torch.Generator('cuda') does. Leave it out of the job, or use fxsize.measure.",
+    ),
+    (
+        r"must be tensor, not tuple|'tuple' object has no attribute",
+        "Among keyword arguments and inside containers, a tuple stays a tuple. Write fxsize.Input(shape) for a tensor.",
     ),
     (r"\bmeta\b", "This code needs real memory, which meta tensors lack. fxsize.measure runs it for real."),
 )
@@ -59,7 +64,10 @@ def simulate(subject: Subject, target: Target, job: Callable[[Simulation], T]) -
             outcome: _Attempt[T] = _Attempt(simulation, outcomes)
             try:
                 with simulation.running():
+                    drawn = random.getstate()
                     outcome.result = job(simulation)
+                    if random.getstate() != drawn:
+                        simulation.values.note_random(None)
             except Exception as error:
                 if isinstance(error, FxsizeError) and not isinstance(error, ModelError):
                     raise
@@ -79,14 +87,15 @@ def simulate(subject: Subject, target: Target, job: Callable[[Simulation], T]) -
 
 
 def _settle_dtypes(subject: Subject, attempt: Callable[[dict[str, bool]], _Attempt[T]]) -> _Attempt[T]:
-    """An input given by shape alone becomes an integer or a mask where that takes the run further."""
+    """An input given by shape alone takes another dtype where that takes the run further."""
     best = attempt({})
     guesses = subject.guessed_dtypes
+    candidates = (torch.int64, torch.bool, subject.float_dtype)
     has_improved = True
     while best.error is not None and has_improved:
         has_improved = False
-        for leaf, dtype in [(leaf, dtype) for dtype in (torch.int64, torch.bool) for leaf in guesses]:
-            if best.error is None or not guesses[leaf].is_floating_point:
+        for leaf, dtype in [(leaf, dtype) for dtype in candidates for leaf in guesses]:
+            if best.error is None or guesses[leaf] == dtype:
                 continue
             before, guesses[leaf] = guesses[leaf], dtype
             other = attempt({})

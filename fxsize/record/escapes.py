@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fxsize.errors import ModelError
-from fxsize.internals.private import storage_address
+from fxsize.internals.private import storage_address, swap_contents
 from fxsize.prepare.structures import tensors_in
 from fxsize.record.ledger import Ledger, Storage
 from fxsize.record.recipes import Basis
@@ -31,7 +31,7 @@ def restore_escaped(ledger: Ledger, values: Values, loaded: list[Storage], ours:
         return
     for tensor in [value for value in gc.get_objects() if type(value) is torch.Tensor]:
         if tensor.is_meta and tensor.layout == torch.strided and storage_address(tensor) in survivors:
-            with contextlib.suppress(RuntimeError, ModelError):  # something else holds it, or it is too large
+            with contextlib.suppress(RuntimeError, ModelError):  # it is too large
                 data, basis = values.read(tensor, may_use_weights=False)
-                if basis is Basis.INPUTS:
-                    torch.utils.swap_tensors(tensor, data.clone())
+                if basis <= Basis.RANDOM:
+                    swap_contents(tensor, data.clone())

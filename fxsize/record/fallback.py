@@ -62,7 +62,7 @@ def run_for_shapes(
             raise _no_kernel(op, f"it failed on the CPU too ({str(real_error).partition('. ')[0]})") from error
         device.note(
             "shape-from-cpu",
-            f"{op.full_name} has no working meta kernel, so it ran on the CPU to find its outputs. "
-            "Memory that it takes inside is not counted.",
+            f"{op.full_name} has no working meta kernel, so it ran on the CPU to find its outputs, with stand-ins "
+            "for values that depend on weights. Memory that it takes inside is not counted.",
         )
         return map_leaves(tuple(result) if isinstance(result, tuple) else result, torch.Tensor, meta_copy)

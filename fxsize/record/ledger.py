@@ -107,6 +107,10 @@ class Ledger:
             self.allocations.pop()
             new.index = old
 
+    def live_bytes(self) -> int:
+        indices = (storage.index for storage in list(self.live.values()))
+        return sum(self.allocations[index].nbytes for index in indices if index != NOT_ALLOCATED)
+
     def peak_requested(self) -> int:
         sizes = [allocation.nbytes for allocation in self.allocations]
         changes = (sizes[event] if event >= 0 else -sizes[~event] for event in self.events if event is not None)

@@ -15,7 +15,7 @@ from fxsize.errors import ModelError
 from fxsize.internals.frames import package_of
 from fxsize.internals.kernels import plain_torch
 from fxsize.internals.modes import default_device
-from fxsize.internals.private import factory_functions, parse_to_arguments
+from fxsize.internals.private import factory_functions, parse_to_arguments, storage_address
 from fxsize.prepare.tensors import CPU, META
 from fxsize.record.failures import blame_op
 from fxsize.record.host import Twins
@@ -60,7 +60,8 @@ class Placement(TorchFunctionMode):
             Tensor.cpu: lambda func, args, kwargs: self._move(args[0], CPU),
             Tensor.type_as: lambda func, args, kwargs: self._to(Tensor.to, (*args, *kwargs.values()), {}),
             Tensor.type: self._type,
-            Tensor.new: _new,
+            Tensor.new: self._new,
+            Tensor.data_ptr: _data_ptr,
             Tensor.pin_memory: lambda func, args, kwargs: args[0],
             Tensor.record_stream: lambda func, args, kwargs: None,
             Tensor.get_device: lambda func, args, kwargs: 0 if self._device_of(args[0]) == _CARD else -1,
@@ -72,7 +73,7 @@ class Placement(TorchFunctionMode):
             if name is not None and args[0].is_meta and _is_asked_from_outside():
                 device = self._device_of(args[0])
                 return device if name == "device" else device.type == name.removeprefix("is_")
-            if not kwargs and len(args) == 1:
+            if not kwargs and len(args) == 1 and (name or not self._is_foreign_parameter(args[0])):
                 return func(args[0])
         kwargs = kwargs or {}
         try:
@@ -91,6 +92,9 @@ class Placement(TorchFunctionMode):
         if kwargs and kwargs.get("device") is not None:
             return self._make(func, args, kwargs)
         return func(*args, **kwargs)
+
+    def _is_foreign_parameter(self, tensor: Tensor) -> bool:
+        return type(tensor) is torch.nn.Parameter and self._twins.is_foreign(tensor)
 
     def _any_foreign(self, values: Any) -> bool:
         for value in values:
@@ -165,11 +169,21 @@ class Placement(TorchFunctionMode):
         made = self._twins.make(real, "tensor", self._recorder.category(), on_host)
         return made.requires_grad_() if requires_grad else made
 
+    def _new(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        """The old constructor drops its data on meta, and does not know sparse meta tensors, which SparseAdam makes."""
+        if args[0].is_sparse and len(args) == 4:
+            return torch.sparse_coo_tensor(*args[1:], device=META, check_invariants=False)
+        if len(args) == 2 and type(args[1]) is list:
+            return self._make_from_data(Tensor.new_tensor, args, kwargs)
+        return func(*args, **kwargs)
+
     def _index(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Torch would turn a list of indices into a meta tensor without its values."""
 
         def as_tensor(index: Any) -> Any:
-            if type(index) is list and index and all(type(item) in (int, bool) for item in index):
+            if _is_numbers(index) or (
+                index is not args[1] and type(index) is list and index and all(map(_is_numbers, index))
+            ):
                 return self._make_from_data(torch.tensor, (index,), {"device": self._device_of(args[0])})
             return index
 
@@ -231,16 +245,18 @@ class Placement(TorchFunctionMode):
 _GETTER = type(Tensor.device.__get__)  # type: ignore[attr-defined]
 
 
-def _new(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """The old constructor, which SparseAdam uses, does not know sparse meta tensors."""
-    if args[0].is_sparse and len(args) == 4:
-        return torch.sparse_coo_tensor(*args[1:], device=META, check_invariants=False)
-    return func(*args, **kwargs)
+def _is_numbers(index: Any) -> bool:
+    return type(index) in (list, range) and bool(index) and all(type(item) in (int, bool) for item in index)
 
 
-def _is_asked_from_outside() -> bool:
+def _data_ptr(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """Meta storages all start at 0, so code that compares two would take them for one."""
+    return func(*args) + (storage_address(args[0]) << 8 if _is_asked_from_outside(4) else 0)
+
+
+def _is_asked_from_outside(depth: int = 2) -> bool:
     """Torch's own code must see meta, or it would call the driver."""
-    frame = sys._getframe(2)
+    frame = sys._getframe(depth)
     while frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:  # modes above this one
         frame = frame.f_back
     return package_of(frame) not in ("torch", "fxsize")

@@ -27,9 +27,8 @@ class Position:
         self.step = 0
         self.phase = "setup"
         self.tick = 0  # counts operators
-        self.in_backward = False
+        self.in_backward = self.has_run_backward = False
         self.stack: list[str] = []  # the paths of the modules whose forward is running
-        self.calls = 0  # counts module calls
         self.after_backward: Callable[[], None] = lambda: None
         # Autograd numbers its nodes as it makes them, which tells the module of each node in the backward pass.
         self._node_numbers = [0]
@@ -62,7 +61,6 @@ class Position:
         is_outermost = not self.stack and self.phase in ("forward", "loss", "optimizer")
         if is_outermost:
             self.phase = "forward"
-        self.calls += 1
         self.stack.append(path)
         self._mark(path)
         try:
@@ -89,7 +87,7 @@ class Position:
         if self.in_backward or self.stack:  # reentrant checkpointing, or a forward that takes a gradient itself
             yield
             return
-        self.in_backward, self.phase = True, "backward"
+        self.in_backward, self.has_run_backward, self.phase = True, True, "backward"
         try:
             yield
         finally:

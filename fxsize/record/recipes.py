@@ -14,8 +14,9 @@ class Basis(enum.IntEnum):
     """What a value rests on. A result rests on the weakest of its operands."""
 
     INPUTS = 0
-    WEIGHTS = 1
-    ASSUMED = 2
+    RANDOM = 1
+    WEIGHTS = 2
+    ASSUMED = 3
 
 
 class Layout(NamedTuple):

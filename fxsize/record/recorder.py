@@ -68,6 +68,7 @@ class Recorder(DispatchMode):
         self._routes: dict[int, tuple[Operator, Any]] = {}
         self.taken_over: dict[str, Any] = {}  # routes for all operators of a namespace
         self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._run_on_cpu: set[Operator] = set()
         self._last_tick = MOST_OPS_IN_A_STEP
         self.in_place = InPlaceSums(ledger)
         self.to_host: bool | None = None  # set while a call names the device of its result
@@ -159,7 +160,7 @@ class Recorder(DispatchMode):
                 return self._track_result(op, result, held)
             plan = Plan(result, tensors, op.written_arguments(args, kwargs))
             plan.scratch = scratch_for(self._device, op, args, kwargs, result)
-            if self.remembers_plans:
+            if self.remembers_plans and op not in self._run_on_cpu:
                 self._plans[key] = plan
         return self._carry_out(plan, op, args, kwargs, tensors, held)
 
@@ -283,6 +284,7 @@ class Recorder(DispatchMode):
         except FxsizeError:
             raise
         except Exception as error:
+            self._run_on_cpu.add(op)  # its shapes may depend on values, so they are not remembered
             return fallback.run_for_shapes(self._device, self._values, op, args, kwargs, error)
 
     def _unplanned(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -11,12 +11,12 @@ from fxsize.cards.target import Target
 from fxsize.devices.model import behaving_as
 from fxsize.devices.rules import Device
 from fxsize.internals.answers import RandomState, backward_answers, packing_answers
-from fxsize.internals.frames import current_location
+from fxsize.internals.guards import discarding_saves
 from fxsize.internals.isolation import Worker
 from fxsize.internals.kernels import plain_torch
 from fxsize.internals.modules import own_buffers, own_parameters, watching_calls
 from fxsize.internals.patches import collector_paused, patched
-from fxsize.internals.private import TORCH_RELEASE, storage_address
+from fxsize.internals.private import TORCH_RELEASE, address_of_storage, storage_address
 from fxsize.prepare.structures import tensors_in
 from fxsize.prepare.subject import Instance, Source, Subject
 from fxsize.prepare.tensors import META, dense_parts
@@ -85,7 +85,8 @@ class Simulation:
             **self._random.answers(),
             **backward_answers(self.position.backward, self._placement),
             **packing_answers(self.values.read_noting),
-            "torch:save": self._skip_save,
+            **discarding_saves(self.notebook.add),
+            "torch:UntypedStorage.resize_": self._resize,
         }
         try:
             with (
@@ -106,6 +107,12 @@ class Simulation:
         self._twins.forget()
         restore_escaped(self.ledger, self.values, self._loaded, (self.instance, result))
 
+    def _resize(self, original: Any, memory: torch.UntypedStorage, size: int) -> Any:
+        resized, storage = original(memory, size), self.ledger.live.get(address_of_storage(memory))
+        if storage is not None:
+            self.ledger.resized(storage, self._recorder.category(), self.position.module(), "resize_")
+        return resized
+
     def begin_step(self) -> None:
         if self.position.step:
             gc.collect(0)  # a real run's collector would also have come by
@@ -121,10 +128,6 @@ class Simulation:
         """For the job's own bookkeeping, which is neither recorded nor slowed by the modes."""
         self._recorder.in_place.settle()
         return plain_torch()
-
-    def _skip_save(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        message = "torch.save was skipped, so that no file is overwritten with tensors that have no values."
-        self.notebook.add("save-skipped", message, current_location())
 
 
 def _value_of(tensor: torch.Tensor, source: Source | float, role: str) -> Value:

@@ -67,7 +67,7 @@ class Values:
             operands.append(Operand(tensor, next(storages).value))
             return operands[-1]
 
-        recipe = Recipe()
+        recipe = Recipe(basis=Basis.RANDOM if op.is_random else Basis.INPUTS)
         recipe.args, recipe.kwargs = map_leaves((tuple(args), kwargs), torch.Tensor, operand_for)
         recipe.op, recipe.operands, recipe.layouts = op, operands, layouts
         recipe.seed = self._random.next_seed() if op.is_random else 0
@@ -106,7 +106,13 @@ class Values:
                 "these inputs; others can give other sizes.",
                 current_location(),
             )
+        elif basis is Basis.RANDOM and may_use_weights:
+            self.note_random(current_location())
         return data, basis
+
+    def note_random(self, location: str | None) -> None:
+        message = "The code reads random numbers. If they decide a size or a branch, other draws can take more memory."
+        self._notebook.add("value-random", message, location)
 
     def _compute(self, operand: Operand, may_use_weights: bool) -> tuple[torch.Tensor, Basis]:
         # Outside the model, values are read for logging, which is not worth a real forward pass.

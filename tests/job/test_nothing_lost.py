@@ -1,6 +1,7 @@
 """After success, failure or an interrupt, the caller's objects and torch's state are as they were."""
 
 import _thread
+import argparse
 import concurrent.futures
 import contextlib
 import copy
@@ -120,14 +121,57 @@ def test_a_steps_own_tensors_and_files_are_not_changed(tmp_path):
     assert (path.read_text(), totals["loss"].item(), scaler._scale) == ("precious", 0.0, None)
 
 
+@pytest.mark.parametrize("run", RUNS)
+def test_a_loss_and_a_save_that_name_the_callers_things(run, tmp_path):
+    model, path, save = mlp(), tmp_path / "best.pt", torch.save
+    path.write_text("precious")
+
+    def loss(output):
+        save({"output": output}, path)
+        return output.mean() + model[0].weight.norm()
+
+    assert "save-skipped" in codes(run(model, (8, 256), device="cpu", loss=loss))
+    assert (path.read_text(), model[0].weight.grad) == ("precious", None)
+
+
+def test_other_models_and_optimizers_that_a_step_uses_are_put_back():
+    critic = nn.Sequential(nn.Linear(256, 8), nn.BatchNorm1d(8))
+    critic_optimizer, before = torch.optim.Adam(critic.parameters()), copy.deepcopy(critic.state_dict())
+
+    def step(model, optimizer, x):
+        critic.cuda().eval()(model(x)).sum().backward()
+        critic_optimizer.step()
+        torch.set_default_dtype(torch.float64)
+
+    fxsize.budget(mlp(), (8, 256), step=step)
+    torch.testing.assert_close(critic.state_dict(), before)
+    assert (critic.training, dict(critic_optimizer.state), torch.get_default_dtype()) == (True, {}, torch.float32)
+
+
+def test_plain_attributes_are_not_shared_with_the_copy():
+    class Holder:
+        pass
+
+    holder, settings, generator = Holder(), argparse.Namespace(calls=0), random.Random(0)
+
+    def forward(layer, x):
+        holder.last, settings.calls = x, generator.random()
+        return layer(x)
+
+    fxsize.budget(Lambda(forward), (8, 64))
+    assert (vars(holder), settings.calls, generator.random()) == ({}, 0, random.Random(0).random())
+
+
 @functools.cache
 def cached_mask(size, device):
     return torch.ones(size, size, device=device).tril()
 
 
-def test_a_global_cache_that_the_model_fills_still_works_afterwards():
+@pytest.mark.parametrize("run", [functools.partial(fxsize.budget, device="cpu"), fxsize.analyze])
+def test_a_global_cache_that_the_model_fills_still_works_afterwards(run):
+    cached_mask.cache_clear()
     model = Lambda(lambda layer, x: layer(x) @ cached_mask(64, x.device))
-    fxsize.budget(model, (8, 64), device="cpu")
+    run(model, (8, 64))
     x = torch.randn(8, 64)
     torch.testing.assert_close(model(x), model.layer(x) @ torch.ones(64, 64).tril())
 

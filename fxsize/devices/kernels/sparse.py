@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from fxsize.devices.rules import Call, Device, outputs
 
 
@@ -11,3 +13,13 @@ def sparse_addmm(device: Device, call: Call) -> Any:
     if call.mat2.is_sparse or call.mat1.size(1) != call.mat2.size(0):
         return NotImplemented
     return call.mat2.new_empty((call.mat1.size(0), call.mat2.size(1)))
+
+
+@outputs("any", "aten::mm", "aten::addmm")
+def sparse_times_dense(device: Device, call: Call) -> Any:
+    """With one sparse factor the result is dense; the meta kernels take no sparse operand."""
+    left, right = call.mat1 if call.op.name == "addmm" else call.self, call.mat2
+    dense = [factor for factor in (left, right) if factor.layout == torch.strided]
+    if len(dense) != 1 or call.op.has_out_argument or left.size(1) != right.size(0):
+        return NotImplemented
+    return dense[0].new_empty((left.size(0), right.size(1)))

@@ -27,7 +27,7 @@ _NO_MODULE = "(top level)"
 def describe(result: Budget) -> Document:
     return [
         Paragraph(verdict(result), strong=True),
-        *([] if result.device == "cpu" else [_device_memory(result)]),
+        *([] if result.device == "cpu" else [device_memory(result)]),
         Heading("At the peak"),
         _breakdown(result),
         Paragraph(f"The peak comes {peak_place(result)}."),
@@ -39,7 +39,7 @@ def describe(result: Budget) -> Document:
     ]
 
 
-def _device_memory(result: Budget) -> Table:
+def device_memory(result: Budget) -> Table:
     cached = format_bytes(result.reserved_bytes - result.peak_bytes)
     context = "CUDA context and NCCL" if "parallel" in result.settings else "CUDA context"
     rows = [

@@ -1,7 +1,7 @@
 """What a generation budget says: the verdict, then prefill and decoding side by side."""
 
 from fxsize.render.document import Document, Heading, Paragraph, Table
-from fxsize.render.views.budget import _device_memory
+from fxsize.render.views.budget import device_memory
 from fxsize.render.views.common import counted, label, notes_section, settings_section, verdict
 from fxsize.results.generation import GenerationBudget
 from fxsize.units import format_bytes
@@ -11,7 +11,7 @@ def describe(result: GenerationBudget) -> Document:
     budget = result.budget
     return [
         Paragraph(verdict(budget), strong=True),
-        *([] if result.device == "cpu" else [_device_memory(budget)]),
+        *([] if result.device == "cpu" else [device_memory(budget)]),
         Heading("At each stage's peak"),
         _stages(result),
         *([Paragraph(_cache(result))] if result.kv_cache_bytes else []),

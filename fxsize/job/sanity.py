@@ -1,0 +1,64 @@
+"""Signs that the recorded steps are not the job that the user means."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from fxsize.errors import OptionError
+from fxsize.internals.modules import watching_calls
+from fxsize.record.simulation import Simulation
+from fxsize.units import format_bytes
+
+
+class StepWatch:
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+        self._updates: list[int] = []  # the steps in which the optimizer ran
+        self._held: list[int] = []  # at the end of each step
+
+    @contextlib.contextmanager
+    def watching(self, optimizer: Any) -> Iterator[None]:
+        def count(*_: Any) -> None:
+            self._updates.append(self._simulation.position.step)
+
+        if hasattr(optimizer, "register_step_post_hook"):
+            optimizer.register_step_post_hook(count)
+        else:
+            self._updates.append(0)
+        with watching_calls({"": self._simulation.instance.model}, self._check_placement):
+            yield
+
+    def _check_placement(
+        self, path: str, model: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        with self._simulation.unobserved():
+            storages = (self._simulation.ledger.storages_of([parameter]) for parameter in model.parameters())
+            on_host = (storage.on_host for found in storages for storage in found)
+            if next(on_host, False) and all(on_host):
+                raise OptionError(
+                    "The step moved the whole model to the CPU, where it would cost the card nothing. A device chosen "
+                    'by torch.cuda.is_available() before the budget is "cpu" here: use "cuda", or an input\'s .device.'
+                )
+        return call(*args, **kwargs)
+
+    def end_step(self) -> None:
+        self._held.append(self._simulation.ledger.live_bytes())
+
+    def add_notes(self, trains: bool) -> None:
+        note, steps = self._simulation.device.note, len(self._held)
+        if trains and not self._simulation.position.has_run_backward:
+            note("no-backward", f"None of the {steps} steps ran a backward pass, so no gradient is counted.")
+        elif trains and steps > 1 and min(self._updates, default=steps) == steps:
+            note(
+                "optimizer-not-reached",
+                f"The optimizer {'first ran in the last' if self._updates else 'ran in none'} of {steps} steps, so "
+                "the peak with its state is missing. If the step accumulates gradients, raise steps past one update.",
+            )
+        elif steps > 2 and self._held[-3] < self._held[-2] < self._held[-1]:
+            note(
+                "memory-grows",
+                f"Each step leaves {format_bytes(self._held[-1] - self._held[-2])} more behind than the one before, "
+                f"as a list of outputs or losses does. The figures are for {steps} steps only.",
+            )
