@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import torchvision
 
 from fxsize import FxsizeError, inspect_checkpoint, load_checkpoint, save_checkpoint
 from fxsize.checkpoints.sizes import checkpoint_file_bytes, weights_file_bytes
@@ -181,11 +180,15 @@ def stepped(model, optimizer_class):
     return optimizer
 
 
+def vision_model(name):
+    return pytest.importorskip("torchvision").models.get_model(name)
+
+
 @pytest.mark.parametrize(
     ("make", "optimizer_class", "tolerance"),
     [
-        (torchvision.models.resnet50, torch.optim.AdamW, 0.001),
-        (lambda: torchvision.models.shufflenet_v2_x0_5().half(), torch.optim.SGD, 0.01),
+        (lambda: vision_model("resnet50"), torch.optim.AdamW, 0.001),
+        (lambda: vision_model("shufflenet_v2_x0_5").half(), torch.optim.SGD, 0.01),
         (tied, torch.optim.Adam, 0.1),
     ],
 )

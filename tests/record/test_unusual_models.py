@@ -71,7 +71,9 @@ def test_distributed_data_parallel_is_taken_off():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("convert", [torch.jit.script, lambda model: torch.jit.trace(model, torch.randn(2, 256))])
+@pytest.mark.parametrize(
+    "convert", [lambda model: torch.jit.script(model), lambda model: torch.jit.trace(model, torch.randn(2, 256))]
+)
 def test_a_torchscript_model(convert):
     model = convert(mlp())
     assert_matches_real_run(model, (512, 256))
