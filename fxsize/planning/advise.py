@@ -1,7 +1,8 @@
 """`advise`: ways to make a job fit, each shown by a budget of its own."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -86,8 +87,17 @@ class _Adviser:
             best=None if best is None else rows[best],
             forward_flops=None if analysis is None else analysis.total_flops,
             budgets_run=len(search.budgets),
-            notes=(*job.notes, *search.failures.values(), *job.budget.notes),
+            notes=(*job.notes, *search.failures.values(), *job.budget.notes, *self._rows_notes(rows.values())),
         )
+
+    def _rows_notes(self, rows: Iterable[AdviceRow]) -> Iterator[Note]:
+        """What the rows assume beyond the job as it is, once for each kind."""
+        seen = {note.code for note in self._job.budget.notes}
+        for number, row in enumerate(rows):
+            for note in row.budget.notes:
+                if note.code not in seen:
+                    seen.add(note.code)
+                    yield dataclasses.replace(note, message=f"Row {number}: {note.message}")
 
     def _combinations(self, remedies: list[Remedy]) -> Iterator[Changes]:
         search = self._search

@@ -82,7 +82,11 @@ def _other(code: str, title: str, optimizer: Any, cost: str) -> Change:
 
 
 def _leaner_kernel(job: Situation, name: str, described: str) -> Change | None:
+    given = job.options["optimizer"]
+    given = getattr(given, "func", type(given) if isinstance(given, Optimizer) else given)
     kind = OPTIMIZERS.get(name.lower())
+    if isinstance(given, type) and given is not kind:  # another library's class may have the same name
+        kind = None
     if "fused=True" in described:
         return None
     accepted = inspect.signature(kind).parameters if kind else {}
@@ -96,7 +100,7 @@ def _leaner_kernel(job: Situation, name: str, described: str) -> Change | None:
         code, title, settings = "optimizer-loop", f"{name} with foreach=False", _ONE_AT_A_TIME
         cost = "With foreach=False the optimizer makes the same updates one tensor at a time, which is slower."
     else:
-        job.leave_out("A fused optimizer", f"torch.optim has no leaner kernel for {name} on this device.")
+        job.leave_out("A fused optimizer", f"torch.optim has no leaner kernel for this {name} on this device.")
         return None
     options = {"optimizer": _with_settings(job.options["optimizer"], settings)}
     return Change(code, "optimizer", title, options, Disturbance.OPTIMIZER_KERNEL, cost)

@@ -138,7 +138,7 @@ class _Snippet:
         spelled, is_zero = spelled_out(optimizer), isinstance(self._parallel, ZeRO1)
         if is_zero:
             self._imports.add("from torch.distributed.optim import ZeroRedundancyOptimizer")
-        if spelled is not None:
+        if spelled is not None and spelled[0].__name__ != "Muon":  # which takes only the matrices
             name, settings = f"torch.optim.{spelled[0].__name__}", _keywords(spelled[1])
             frozen = self._job.budget.trainable_params < self._job.budget.total_params
             parameters = "[p for p in model.parameters() if p.requires_grad]" if frozen else "model.parameters()"

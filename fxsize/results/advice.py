@@ -45,7 +45,7 @@ class Advice(Result):
     best: AdviceRow | None  # the fitting row with the same hardware that disturbs training least
     forward_flops: int | None  # of one forward pass of the whole batch; None where it was not traced
     budgets_run: int
-    notes: tuple[Note, ...]  # those of the job as it is too
+    notes: tuple[Note, ...]  # the rows' budgets' too, each kind once
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write .json, or the rows as .csv."""

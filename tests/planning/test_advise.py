@@ -56,6 +56,7 @@ def test_best_is_the_mildest_that_fits(advice):
     assert best.remedies == ("micro-batches",) and best.fits and best.same_hardware
     assert not (best.changes_numerics or best.changes_training or best.extra_flops)
     assert alone(advice, "other-card").device == "rtx-3070" and not alone(advice, "fsdp").same_hardware
+    assert said(advice, "nccl-allowance").startswith("Row ")
 
 
 def test_as_few_blocks_as_needed(advice):
@@ -161,3 +162,11 @@ def test_bad_options():
         fxsize.advise(on_meta(), SHAPE, head_room=0.1)
     with pytest.raises(FxsizeError, match="Unknown card"):
         fxsize.advise(on_meta(), SHAPE, device="h1000")
+
+
+def test_another_librarys_optimizer_is_not_taken_for_torchs():
+    class AdamW(torch.optim.RMSprop):
+        pass
+
+    advice = fxsize.advise(nn.Linear(8, 8), (1, 8), device="l4", optimizer=AdamW)
+    assert "no leaner kernel for this AdamW" in said(advice, "remedy-left-out") and "adafactor" in codes(advice)
