@@ -56,7 +56,7 @@ def stack():
 def resnet():
     from torchvision.models.resnet import BasicBlock, ResNet
 
-    return ResNet(BasicBlock, [2, 2, 2, 2], num_classes=10), {"x": torch.randn(32, 3, 128, 128)}
+    return ResNet(BasicBlock, [2, 2, 2, 2], num_classes=10), {"x": torch.randn(16, 3, 96, 96)}
 
 
 def llama():
@@ -150,7 +150,7 @@ def search(devices):
     with torch.device("meta"):
         model = torchvision.models.resnet50()
     table = []
-    for device in devices or ("rtx-3070", "t4", "rtx-4090", "a100-40gb", "h100-80gb", "b200"):
+    for device in devices or ("t4", "rtx-4090", "h100-80gb"):
         for precision, headroom in ((None, 0.0), ("fp16-mixed", 0.0), (None, 0.1)):
             found = fit_batch(model, (1, 3, 224, 224), device=device, precision=precision, headroom=headroom)
             table.append((device, precision or "fp32", headroom, found.size, found.budgets_run))
