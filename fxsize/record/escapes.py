@@ -16,6 +16,9 @@ from fxsize.prepare.structures import tensors_in
 from fxsize.record.ledger import Ledger, Storage
 from fxsize.record.recipes import Basis
 from fxsize.record.values import Values
+from fxsize.units import GIB
+
+_MOST_RESTORED_BYTES = GIB
 
 
 def restore_escaped(ledger: Ledger, values: Values, loaded: list[Storage], ours: Any) -> None:
@@ -29,8 +32,12 @@ def restore_escaped(ledger: Ledger, values: Values, loaded: list[Storage], ours:
         survivors -= {storage.address for storage in ledger.storages_of(tensors_in(ours))}
     if not survivors:
         return
+    room = _MOST_RESTORED_BYTES
     for tensor in [value for value in gc.get_objects() if type(value) is torch.Tensor]:
         if tensor.is_meta and tensor.layout == torch.strided and storage_address(tensor) in survivors:
+            if tensor.nbytes > room:
+                continue
+            room -= tensor.nbytes
             with contextlib.suppress(RuntimeError, ModelError):  # it is too large
                 data, basis = values.read(tensor, may_use_weights=False)
                 if basis <= Basis.RANDOM:
