@@ -2,7 +2,7 @@
 
 import collections
 import fnmatch
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -69,6 +69,18 @@ def select_modules(model: nn.Module, selection: Any, option: str) -> dict[str, n
             raise unknown_name(f"module in {option}:", getattr(rule, "__name__", rule), sorted(names))
         chosen |= matches
     return {path: module for path, module in modules.items() if path in chosen and chosen.isdisjoint(_ancestors(path))}
+
+
+def sharing_weights(model: nn.Module, units: Mapping[str, nn.Module]) -> list[str]:
+    """The paths of those units that have a weight which a module outside them has too."""
+    uses = collections.Counter(id(one) for _, one in model.named_parameters(remove_duplicate=False))
+    places = collections.Counter(id(one) for _, one in model.named_modules(remove_duplicate=False))
+
+    def shares(unit: nn.Module) -> bool:
+        own = collections.Counter(id(one) for _, one in unit.named_parameters(remove_duplicate=False))
+        return any(count * places[id(unit)] < uses[key] for key, count in own.items())
+
+    return [path for path, unit in units.items() if shares(unit)]
 
 
 def _matching(modules: dict[str, nn.Module], rule: str | type) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fxsize.job.blocks import select_modules
+from fxsize.job.blocks import select_modules, sharing_weights
 from fxsize.job.parallel.plan import parse_parallel
 from fxsize.job.parallel.settings import FSDP, ZeRO1
 from fxsize.planning.batches import LEAVES, Leaf, batch_dim
@@ -126,8 +126,9 @@ class _Snippet:
         units = (
             self._job.blocks if settings.wrap is True else settings.wrap and select_modules(model, settings.wrap, "")
         )
-        if units:
-            yield from self._for_each(list(units))
+        tied = sharing_weights(model, units or {})
+        if paths := [path for path in units or () if path not in tied]:
+            yield from self._for_each(paths)
             yield f"    fully_shard(block{arguments})"
         yield f"fully_shard(model{arguments})  # with the weights still on meta or on the CPU"
 
@@ -206,6 +207,9 @@ class _Snippet:
                 one = [f"with model.no_sync() if part.stop < {batch} else nullcontext():", *_indented(one)]
         yield from (*head, *_indented(one)) if head else one
         if job.trains and self._options["optimizer"] is not None:
+            if job.budget.settings.get("optimizer", "").startswith("LBFGS"):
+                yield "return loss  # the lines above are the closure for optimizer.step"
+                return
             yield from ("scaler.step(optimizer)", "scaler.update()") if scales else ("optimizer.step()",)
             yield "optimizer.zero_grad()"
 

@@ -1,7 +1,6 @@
+import dataclasses
 import random
 from itertools import pairwise
-
-import dataclasses
 
 import pytest
 

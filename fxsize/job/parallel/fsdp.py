@@ -14,7 +14,7 @@ from fxsize.internals.fsdp import fsdp_answers
 from fxsize.internals.ops import Operator
 from fxsize.internals.patches import patched
 from fxsize.internals.process_group import meta_mesh
-from fxsize.job.blocks import repeated_blocks, select_modules
+from fxsize.job.blocks import repeated_blocks, select_modules, sharing_weights
 from fxsize.job.optimizers import needs_closure
 from fxsize.job.parallel.member import Member
 from fxsize.job.parallel.settings import FSDP
@@ -76,14 +76,7 @@ class ShardedRank(Member):
                 "The model has no repeated blocks, so only its root is wrapped, and all weights are gathered at once. "
                 "fxsize.FSDP(wrap=...) names modules to wrap.",
             )
-        uses = collections.Counter(id(one) for _, one in model.named_parameters(remove_duplicate=False))
-        places = collections.Counter(id(one) for _, one in model.named_modules(remove_duplicate=False))
-
-        def shares_weights(unit: nn.Module) -> bool:
-            own = collections.Counter(id(one) for _, one in unit.named_parameters(remove_duplicate=False))
-            return any(count * places[id(unit)] < uses[key] for key, count in own.items())
-
-        tied = [path for path, unit in units.items() if shares_weights(unit)]
+        tied = sharing_weights(model, units)
         if tied:
             self.note(
                 "fsdp-tied-in-root",
