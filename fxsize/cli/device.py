@@ -30,6 +30,14 @@ def device_of(options: argparse.Namespace, name: str | None) -> str | Card:
     return Card(name or "your card", memory, capability, context)
 
 
+def single_device(options: argparse.Namespace) -> str | Card:
+    """The device of a command that takes one. --check needs it to have a size."""
+    device = device_of(options, options.device)
+    if options.check:
+        require_size(device, "--check")
+    return device
+
+
 def _is_present_card(name: str) -> bool:
     return name.strip().lower().startswith("cuda:")
 

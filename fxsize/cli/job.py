@@ -4,11 +4,13 @@ import argparse
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
+from fxsize.cards.card import Card
 from fxsize.cli.losses import cross_entropy
 from fxsize.cli.models.source import users_code
-from fxsize.cli.workload import Workload
+from fxsize.cli.workload import R, Workload
 from fxsize.errors import OptionError, unknown_name
 from fxsize.job.optimizers import OPTIMIZERS
 from fxsize.job.parallel.plan import STRATEGIES
@@ -89,3 +91,12 @@ def budget_options(options: argparse.Namespace, workload: Workload) -> dict[str,
         "parallel": _parallel(options),
         "world_size": options.world_size,
     }
+
+
+def run_job(function: Callable[..., R], options: argparse.Namespace, device: str | Card, **more: Any) -> R:
+    """Call a function that takes the arguments of `budget`, as the flags give them."""
+    workload = Workload(options, device=device)
+    arguments = workload.arguments()
+    job = budget_options(options, workload)
+    result = function(workload.model, arguments.args, kwargs=arguments.kwargs, device=device, **job, **more)
+    return workload.annotated(result, arguments)

@@ -5,7 +5,7 @@ from typing import Any
 
 import fxsize
 from fxsize.cli import flags
-from fxsize.cli.device import device_of, require_size
+from fxsize.cli.device import single_device
 from fxsize.cli.output import Answer, check_destinations, deliver
 
 _MORE = "Each row is a budget of its own, with its cost and the lines of PyTorch that apply it."
@@ -27,16 +27,8 @@ def register(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> Answer:
     check_destinations(options, "advice")
-    device = device_of(options, options.device)
-    if options.check:
-        require_size(device, "--check")
-    from fxsize.cli.job import budget_options
-    from fxsize.cli.workload import Workload
+    device = single_device(options)
+    from fxsize.cli.job import run_job
 
-    workload = Workload(options, device=device)
-    arguments = workload.arguments()
-    job = budget_options(options, workload)
-    advice = fxsize.advise(
-        workload.model, arguments.args, kwargs=arguments.kwargs, device=device, headroom=options.headroom, **job
-    )
-    return deliver(workload.annotated(advice, arguments), options, passed=advice.best is not None)
+    advice = run_job(fxsize.advise, options, device, headroom=options.headroom)
+    return deliver(advice, options, passed=advice.best is not None)

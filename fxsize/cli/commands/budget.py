@@ -5,7 +5,7 @@ from typing import Any
 
 import fxsize
 from fxsize.cli import flags
-from fxsize.cli.device import device_of, require_size
+from fxsize.cli.device import single_device
 from fxsize.cli.output import Answer, check_destinations, deliver
 
 _EXAMPLES = """
@@ -29,14 +29,8 @@ def register(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> Answer:
     check_destinations(options, "budget")
-    device = device_of(options, options.device)
-    if options.check:
-        require_size(device, "--check")
-    from fxsize.cli.job import budget_options
-    from fxsize.cli.workload import Workload
+    device = single_device(options)
+    from fxsize.cli.job import run_job
 
-    workload = Workload(options, device=device)
-    arguments = workload.arguments()
-    job = budget_options(options, workload)
-    budget = fxsize.budget(workload.model, arguments.args, kwargs=arguments.kwargs, device=device, **job)
-    return deliver(workload.annotated(budget, arguments), options, passed=bool(budget.fits))
+    budget = run_job(fxsize.budget, options, device)
+    return deliver(budget, options, passed=bool(budget.fits))

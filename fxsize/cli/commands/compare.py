@@ -5,7 +5,7 @@ from typing import Any
 
 import fxsize
 from fxsize.cli import flags
-from fxsize.cli.device import device_of, require_size
+from fxsize.cli.device import single_device
 from fxsize.cli.output import Answer, check_destinations, deliver
 
 _MORE = "Shapes include the batch, unlike torchsummary's. No other tool needs to be installed."
@@ -27,14 +27,8 @@ def register(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> Answer:
     check_destinations(options, "comparison")
-    device = device_of(options, options.device)
-    if options.check:
-        require_size(device, "--check")
-    from fxsize.cli.job import budget_options
-    from fxsize.cli.workload import Workload
+    device = single_device(options)
+    from fxsize.cli.job import run_job
 
-    workload = Workload(options, device=device)
-    arguments = workload.arguments()
-    job = budget_options(options, workload)
-    comparison = fxsize.compare(workload.model, arguments.args, kwargs=arguments.kwargs, device=device, **job)
-    return deliver(workload.annotated(comparison, arguments), options, passed=bool(comparison.budget.fits))
+    comparison = run_job(fxsize.compare, options, device)
+    return deliver(comparison, options, passed=bool(comparison.budget.fits))

@@ -6,7 +6,7 @@ from typing import Any
 
 import fxsize
 from fxsize.cli import flags, values
-from fxsize.cli.device import device_of, require_size
+from fxsize.cli.device import single_device
 from fxsize.cli.output import Answer, check_destinations, deliver
 from fxsize.errors import OptionError
 
@@ -32,9 +32,7 @@ def register(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> Answer:
     check_destinations(options, "generation")
-    device = device_of(options, options.device)
-    if options.check:
-        require_size(device, "--check")
+    device = single_device(options)
     from fxsize.cli.models.hf_inputs import context_notes
     from fxsize.cli.workload import Workload
 

@@ -1,7 +1,7 @@
 """From the MODEL of the command line to a recipe."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fxsize.cli.models.hf_config import override, read_config
@@ -35,30 +35,29 @@ def load_model(
     if source in ("torchvision", "timm"):
         import_optional(source, reference)  # outside the modes, where it is quicker
 
-    made: list[Recipe] = []
-
-    def make() -> Any:
+    def make() -> Recipe:
         if source == "torchvision" and name:
-            made.append(torchvision_recipe(name, arguments))
-        elif source == "timm" and name:
-            made.append(timm_recipe(name, arguments, resolution))
-        else:
-            made.append(Recipe(make_model(_with_name(reference), arguments or {})))
-        return made[0].model
+            return torchvision_recipe(name, arguments)
+        if source == "timm" and name:
+            return timm_recipe(name, arguments, resolution)
+        return Recipe(make_model(_with_name(reference), arguments or {}))
 
-    (build_real if real_weights else build_weightless)(make, device=device)
-    return made[0]
+    return _build(make, real_weights, device)
 
 
 def load_hf_model(config: Any, options: HfOptions | None = None, *, real_weights: bool = False) -> Recipe:
     """The model of a transformers configuration. `recipe.make_arguments(Sizes(...), train)` gives its inputs."""
+    return _build(lambda: hf_recipe(config, options), real_weights)
+
+
+def _build(make: Callable[[], Recipe], real_weights: bool, device: Machine = "cuda") -> Recipe:
     made: list[Recipe] = []
 
-    def make() -> Any:
-        made.append(hf_recipe(config, options))
+    def make_model_alone() -> Any:  # the builders finish the module that they are handed
+        made.append(make())
         return made[0].model
 
-    (build_real if real_weights else build_weightless)(make)
+    (build_real if real_weights else build_weightless)(make_model_alone, device=device)
     return made[0]
 
 
