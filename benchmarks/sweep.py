@@ -57,6 +57,11 @@ def build(name):
     return load_hf_model(transformers.AutoConfig.for_model(model_type), HfOptions(task=task))
 
 
+def text_sizes(config):
+    """Short sequences are quick, but axial position embeddings train at their full length alone."""
+    return Sizes(batch=2, seq=None if getattr(config, "axial_pos_embds", False) else 64, images=0)
+
+
 def cause_of(error):
     return f"{type(error).__name__}: {str(error).strip()}"[:1500]
 
@@ -70,7 +75,7 @@ def try_one(name):
     start = time.perf_counter()
     try:
         is_text = name.startswith("hf:") and ":image" not in name
-        arguments = recipe.make_arguments(Sizes(batch=2, seq=64, images=0) if is_text else Sizes(batch=2), True)
+        arguments = recipe.make_arguments(text_sizes(recipe.model.config) if is_text else Sizes(batch=2), True)
         kwargs = dict(arguments.kwargs)
         if is_text and "use_cache" in inspect.signature(recipe.model.forward).parameters:
             kwargs["use_cache"] = False  # training needs no key/value cache, and some default ones are broken
@@ -111,7 +116,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("results", type=Path)
     parser.add_argument("--only", nargs="+", default=[""], help="names that begin so, such as timm: or hf:seq2seq")
-    parser.add_argument("--retry", action="store_true", help="run again those that failed")
+    parser.add_argument("--retry", action="store_true", help="run again those that gave no budget")
     arguments = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
     warnings.simplefilter("ignore")
@@ -119,7 +124,7 @@ def main():
     arguments.results.touch()
     rows = {row["name"]: row for row in map(json.loads, arguments.results.read_text().splitlines())}
     for name in architectures():
-        is_due = name not in rows or (arguments.retry and rows[name]["outcome"] == "fails")
+        is_due = name not in rows or (arguments.retry and rows[name]["outcome"] != "budget")
         if is_due and name.startswith(tuple(arguments.only)):
             signal.alarm(SECONDS_FOR_A_MODEL)
             try:

@@ -34,6 +34,20 @@ GEMMA = {
     "image_token_index": 7,
     "mm_tokens_per_image": 4,
 }
+PERCEIVER = {
+    "model_type": "perceiver",
+    "num_latents": 4,
+    "d_latents": 32,
+    "d_model": 32,
+    "qk_channels": 32,
+    "num_self_attends_per_block": 1,
+    "max_position_embeddings": 16,
+}
+STREAMING = {
+    "model_type": "voxtral_realtime",
+    "text_config": {**SMALL, "num_key_value_heads": 2, "head_dim": 16, "vocab_size": 100},
+    "audio_config": {**SMALL, "head_dim": 16, "num_mel_bins": 8},
+}
 
 
 @pytest.fixture
@@ -57,6 +71,11 @@ def real_tensor(value):
         (BERT | {"architectures": ["BertForTokenClassification"]}, None, {}, "BertForTokenClassification"),
         (BERT, "BertForQuestionAnswering", {}, "BertForQuestionAnswering"),
         (BERT | {"model_type": "roberta"}, None, {}, "RobertaForMaskedLM"),
+        (BERT | {"model_type": "xmod", "languages": ["de_DE", "fr_XX"]}, None, {}, "XmodForMaskedLM"),
+        (PERCEIVER, "masked-lm", {"seq": 8}, "PerceiverForMaskedLM"),
+        (VIT | {"model_type": "deit"}, "image-classification", {}, "DeiTForImageClassification"),
+        (PERCEIVER | {"image_size": 8}, "image-classification", {}, "PerceiverForImageClassificationLearned"),
+        (STREAMING, None, {"seq": 6}, "VoxtralRealtimeForConditionalGeneration"),
         (BERT, "multiple-choice", {}, "BertForMultipleChoice"),
         (T5, None, {"seq": 12, "target_seq": 5}, "T5ForConditionalGeneration"),
         ({"model_type": "bart", **TWO_STACKS}, "sequence-classification", {"seq": 9}, "BartForSequenceClassification"),
@@ -97,6 +116,16 @@ def test_made_up_inputs_give_a_real_model_a_loss(fields, task, sizes, name):
 
     for_inference = recipe.make_arguments(Sizes(batch=2, **sizes), False).kwargs
     assert real(**{key: real_tensor(value) for key, value in for_inference.items()}).get("loss") is None
+
+
+def test_an_image_classifier_that_reads_a_prompt_gets_images_or_an_error(run, config):
+    fields = GEMMA | {"model_type": "shieldgemma2", "yes_token_index": 8, "no_token_index": 9}
+    config(fields)
+    outcome = run("budget hf:. --task image-classification --batch 2 --seq 20 --json")
+    assert "4 tokens of a sequence stand for its images" in outcome.note("image-tokens")
+    assert "returns no loss" in outcome.note("stand-in-loss")
+    config(fields, mm_tokens_per_image=256)  # more than the tower has patches
+    assert "cannot make up images that ShieldGemma2" in run("budget hf:. --task image-classification").error
 
 
 def test_it_prints_the_class_the_dtype_and_the_inputs(run, config):

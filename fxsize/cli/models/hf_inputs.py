@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxsize.cli.models.hf_media import audio_inputs, image_inputs, setting
+from fxsize.cli.models.hf_media import aligned_spectrogram, audio_inputs, image_inputs, setting
 from fxsize.cli.models.hf_prompts import ImageLayout, image_layouts, trial
 from fxsize.cli.models.recipe import Arguments, Sizes
 from fxsize.errors import OptionError
@@ -159,6 +159,8 @@ class _Maker:
                     "another kernel and more memory.",
                 )
             )
+        self._add_language()
+        self._add_aligned_audio(seq)
         if images:
             self._add_images(images, seq)
         elif self._task == "sequence-classification" and self._config.is_encoder_decoder:
@@ -169,6 +171,20 @@ class _Maker:
         if self._task == "sequence-classification" and getattr(text, "pad_token_id", 0) is None:
             text.pad_token_id = self._config.pad_token_id = 0  # a decoder refuses to classify a batch without one
 
+    def _add_language(self) -> None:
+        """A model with an adapter for each language must be told which one a sequence is in."""
+        languages = getattr(self._config, "languages", None)
+        if "lang_ids" in self._accepted and languages and getattr(self._config, "default_language", None) is None:
+            self._kwargs["lang_ids"] = self._classes()
+            message = f"Every made-up sequence is in the configuration's first language, {languages[0]}."
+            self._notes.append(Note("made-up-inputs", message))
+
+    def _add_aligned_audio(self, seq: int) -> None:
+        """A streaming model adds a fixed number of spectrogram frames to each token, so --seq sizes both."""
+        frames = getattr(self._config, "audio_length_per_tok", None)
+        if "input_features" in self._accepted and frames:
+            self._kwargs["input_features"] = aligned_spectrogram(self._model, self._batch, seq * frames)
+
     def _find_layout(self) -> ImageLayout | None:
         if "pixel_values" not in self._accepted or "return_loss" in self._accepted:
             return None
@@ -177,6 +193,11 @@ class _Maker:
         count = int(wants_images) if asked.images is None else asked.images
         if count and (layout := _working_layout(self._model, self._task, count, asked.resolution)):
             return layout
+        if count and self._task == "image-classification":  # text alone would not be this job
+            raise OptionError(
+                f"fxsize cannot make up images that {type(self._model).__name__} takes. "
+                "Give a processor's output with --inputs-from."
+            )
         if count and (asked.images or asked.resolution):
             raise OptionError(
                 f"fxsize cannot make up such images for {type(self._model).__name__}. "
@@ -228,6 +249,10 @@ class _Maker:
 
     def _labels(self) -> Any:
         task, config = self._task, self._config
+        if task == "image-classification" and "input_ids" in self._kwargs:
+            return None  # a language model answers a prompt about the image, and has no loss for a class
+        if task == "masked-lm" and hasattr(config, "num_latents"):  # latents are decoded at every position
+            return self._tokens(config.max_position_embeddings)
         if task in _ONE_LABEL_EACH:
             if config.num_labels == 1 or config.problem_type in ("regression", "multi_label_classification"):
                 return Input((self._batch, config.num_labels), fill=0)

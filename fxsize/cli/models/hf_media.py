@@ -50,7 +50,7 @@ def image_inputs(model: Any, task: str, batch: int, asked: Sizes) -> tuple[dict[
     usual = pair(setting(configs, "image_size", "crop_size") or _USUAL_SIDE.get(task, 224))
     resolution = asked.resolution or usual
     name = "pixel_values" if "pixel_values" in accepted else "pixel_values_videos"
-    frames = setting(configs, "num_frames", "frames_per_clip")
+    frames = None if task == "image-classification" else setting(configs, "num_frames", "frames_per_clip")
     frames = frames and (asked.frames or frames)
     shape = (batch, *([frames] if frames else []), channels_of(model.config), *resolution)
     kwargs: dict[str, Any] = {name: Input(shape, model.dtype)}
@@ -70,6 +70,10 @@ def _patch_sequences(model: Any, batch: int, asked: tuple[int, int] | None) -> t
         "spatial_shapes": torch.tensor([[rows, columns]]).repeat(batch, 1),
     }
     return kwargs, Sizes(resolution=(rows * patch, columns * patch))
+
+
+def aligned_spectrogram(model: Any, batch: int, frames: int) -> Input:
+    return Input((batch, setting(_parts(model.config, "audio_config"), "num_mel_bins"), frames), model.dtype)
 
 
 def audio_inputs(model: Any, name: str, batch: int, asked: Sizes) -> tuple[dict[str, Any], Sizes]:

@@ -43,6 +43,8 @@ def hf_recipe(config: Any, options: HfOptions | None = None) -> Recipe:
     with users_code(f"Building {config.model_type}"):
         model = factory(config, dtype=dtype, **settings)
     _keep_in_float32(model, dtype)
+    if getattr(model, "loss_type", "") is None:
+        model.loss_type = "ForCausalLM"  # transformers falls back on it too, but with a warning
     name = type(model).__name__
     task = task or task_of(name, config)
     attention = getattr(model.config, "_attn_implementation", None)
@@ -66,6 +68,7 @@ def _choose_class(config: Any, options: HfOptions) -> tuple[Any, str | None, str
 
     def for_task(task: str) -> Any:
         remote = {"code_revision": options.revision} if options.trust_remote_code and options.revision else {}
+        config.architectures = config.architectures or []  # where a task has several classes, None breaks the choice
         auto = getattr(transformers, auto_class_name(task))
         return functools.partial(auto.from_config, trust_remote_code=options.trust_remote_code, **remote)
 
