@@ -137,3 +137,16 @@ def test_errors_name_the_cause(run, write, model, message):
     write("needs.py", "import absent_package")
     write("broken.py", "class Net(:")
     assert message in run(f"budget {model} -i 8,64").error
+
+
+def test_a_training_script_needs_no_name_for_its_one_model(run, write):
+    script = """
+        from torch import nn
+        class Block(nn.Linear): pass
+        class Stack(nn.Sequential): pass
+        model, criterion = Stack(Block(4, 2)), nn.MSELoss()
+    """
+    write("script.py", script)
+    assert run("budget script.py -i 3,4 --json").data["model_name"] == "Stack"
+    write("pair.py", script.rstrip() + "; teacher = Block(4, 2)")
+    assert "It has: model, teacher." in run("budget pair.py -i 3,4").error

@@ -1,7 +1,6 @@
 """Finding what `file.py:NAME` and `package.module:NAME` name."""
 
 import contextlib
-import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -179,12 +178,16 @@ def _check_arguments(reference: str, factory: Any, arguments: Mapping[str, Any])
 
 
 def models_in(home: str) -> list[str]:
-    """The model classes that a file defines and the instances that it makes."""
+    """The instances that a file makes, and the model classes that it defines but does not use in them."""
     module = import_home(home)
-    is_model = functools.partial(_is_model, module.__name__)
-    return [name for name in public_names(module) if is_model(getattr(module, name))]
+    found = {name: getattr(module, name) for name in public_names(module)}
+    instances = {name: value for name, value in found.items() if isinstance(value, nn.Module)}
+    used = {type(part) for instance in instances.values() for part in instance.modules()}
+    classes = [name for name, value in found.items() if _is_model_class(value, module) and value not in used]
+    # A criterion is a module too, but has no parameters.
+    with_weights = [name for name, instance in instances.items() if next(instance.parameters(), None) is not None]
+    return [*classes, *with_weights] or list(instances)
 
 
-def _is_model(home: str, value: Any) -> bool:
-    is_class = isinstance(value, type) and issubclass(value, nn.Module) and value.__module__ == home
-    return is_class or isinstance(value, nn.Module)
+def _is_model_class(value: Any, home: ModuleType) -> bool:
+    return isinstance(value, type) and issubclass(value, nn.Module) and value.__module__ == home.__name__
