@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -60,7 +61,10 @@ class _Adviser:
 
     def _run(self, changes: Changes) -> Budget:
         self._progress.begin(title_of(changes))
-        return budget(self._model, self._inputs, **self._options_with(changes))
+        with warnings.catch_warnings():
+            if changes:  # torch's advice on speed, about a job that the user has not written
+                warnings.filterwarnings("ignore", category=UserWarning)
+            return budget(self._model, self._inputs, **self._options_with(changes))
 
     def advice(self) -> Advice:
         job, search = self._job, self._search

@@ -20,8 +20,8 @@ T = TypeVar("T")
 
 MOST_RETRIES = 8
 
-# What an error says when the fault is not the model's, and what to add to it.
-_LIMITS = (
+# What an error says when it has a likely cause outside the model, and what to add to it.
+_LIKELY_CAUSES = (
     (
         r"higherorderoperator",
         "Higher-order operators, such as flex_attention, cannot be followed. Use the model's plain implementation.",
@@ -34,6 +34,7 @@ _LIMITS = (
         r"must be tensor, not tuple|'tuple' object has no attribute",
         "Among keyword arguments and inside containers, a tuple stays a tuple. Write fxsize.Input(shape) for a tensor.",
     ),
+    (r"expected \dd.* \(got \dd", "An input's shape includes its batch, as in (8, 3, 224, 224)."),
     (r"\bmeta\b", "This code needs real memory, which meta tensors lack. fxsize.measure runs it for real."),
 )
 
@@ -135,4 +136,4 @@ def _hints(error: Exception, notes: tuple[Note, ...]) -> list[str]:
             "model with real weights."
         ]
     said = "" if isinstance(error, FxsizeError) else str(error).lower()
-    return [hint for signs, hint in _LIMITS if re.search(signs, said)][:1]
+    return [hint for signs, hint in _LIKELY_CAUSES if re.search(signs, said)][:1]

@@ -77,6 +77,8 @@ def test_bad_options(options, words):
     ("call", "words"),
     [
         (lambda: fxsize.budget(nn.Linear, (8, 64)), "Call the class"),
+        (lambda: fxsize.budget(nn.BatchNorm2d(3), (3, 8, 8)), "shape includes its batch"),
+        (lambda: fxsize.budget(mlp(), {"input": (8, 256)}), r"Write fxsize.Input\(shape\)"),
         (lambda: fxsize.budget(mlp(), (-1, 256)), "negative size"),
         (lambda: fxsize.budget(mlp().requires_grad_(False), (8, 256)), 'use mode="inference"'),
         (lambda: fxsize.budget(mlp(), (8, 256), activation_checkpointing=True), "needs repeated blocks"),

@@ -41,7 +41,8 @@ def describe(result: Budget) -> Document:
 
 def device_memory(result: Budget) -> Table:
     cached = format_bytes(result.reserved_bytes - result.peak_bytes)
-    context = "CUDA context and NCCL" if "parallel" in result.settings else "CUDA context"
+    has_nccl = any(note.code == "nccl-allowance" for note in result.notes)
+    context = "CUDA context and NCCL" if has_nccl else "CUDA context"
     rows = [
         ("Allocated", result.peak_bytes, "tensors and workspaces: max_memory_allocated()"),
         ("Reserved", result.reserved_bytes, f"adds {cached} of cached blocks: max_memory_reserved()"),
