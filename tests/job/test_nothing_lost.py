@@ -8,6 +8,7 @@ import copy
 import functools
 import gc
 import random
+import signal
 import subprocess
 import sys
 import threading
@@ -198,15 +199,23 @@ def test_the_callers_context_changes_nothing(run, context):
         assert global_state() == before
 
 
+@pytest.fixture
+def interruptible():
+    """A process started in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("delay", [0.001, 0.01, 0.03, 0.1])
-def test_ctrl_c_at_any_moment(delay):
+def test_ctrl_c_at_any_moment(delay, interruptible):
     model = blocks(8)
     expected, before = fxsize.budget(model, (8, 64), **HEAVY).peak_bytes, global_state()
     timer = threading.Timer(delay, _thread.interrupt_main)
     timer.daemon = True
     with pytest.raises(KeyboardInterrupt):
         timer.start()
-        fxsize.budget(model, (8, 64), steps=100_000, **HEAVY)
+        fxsize.budget(model, (8, 64), steps=1000, **HEAVY)
     assert global_state() == before
     assert fxsize.budget(model, (8, 64), **HEAVY).peak_bytes == expected
 
