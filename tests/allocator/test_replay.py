@@ -217,7 +217,8 @@ ALL_SETTINGS = pytest.mark.parametrize(
 @pytest.mark.parametrize("seed", range(4))
 def test_blocks_tile_reserved_memory_at_every_event(seed, settings):
     trace = random_trace(seed, settings, limit=[None, 700][seed % 2])
-    allocator, live = allocator_for(trace, ["oldest", "newest"][seed // 2]), {}
+    trace = dataclasses.replace(trace, ties=["oldest", "newest"][seed // 2])
+    allocator, live = allocator_for(trace), {}
     for event in trace.events:
         if event is None:
             allocator.empty_cache()
