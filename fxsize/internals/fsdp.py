@@ -71,9 +71,12 @@ def fsdp_answers(device_module: Any, watcher: Watcher) -> dict[str, Replacement]
         watcher.resized(storage._cdata)
         return result
 
-    homes = [home for home in _HOMES if hasattr(importlib.import_module(home), _HANDLE)]
     return {
-        **{f"{home}:{_HANDLE}": constant(device_module) for home in [*homes, "torch.distributed.device_mesh"]},
+        **dict.fromkeys(
+            [*_wherever_defined(_HANDLE), f"torch.distributed.device_mesh:{_HANDLE}"], constant(device_module)
+        ),
+        # From torch 2.16. It delays the reuse of a block until a stream is done, and simulated streams always are.
+        **dict.fromkeys(_wherever_defined("record_grad_output_stream"), constant(None)),
         f"{_GROUP}._validate_no_meta_params": constant(None),
         f"{_GROUP}.unshard": gather,
         f"{_GROUP}.wait_for_unshard": gather,
@@ -87,6 +90,10 @@ def fsdp_answers(device_module: Any, watcher: Watcher) -> dict[str, Replacement]
         f"{_PROPAGATOR}.propagate_op_sharding_non_cached": _outside_simulation,
         f"{_PROPAGATOR}._propagate_tensor_meta_non_cached": _outside_simulation,
     }
+
+
+def _wherever_defined(name: str) -> list[str]:
+    return [f"{home}:{name}" for home in _HOMES if hasattr(importlib.import_module(home), name)]
 
 
 def _whole_gradients(group: Any) -> list[torch.Tensor]:

@@ -81,7 +81,7 @@ def _uninstall(name: str) -> None:
             setattr(owner, attribute, original)
 
 
-class _CollectorPause:
+class _CollectorPause(contextlib.ContextDecorator):
     """Pauses the cycle collector, whose timing would otherwise decide when some tensors are freed."""
 
     def __init__(self) -> None:
