@@ -28,7 +28,8 @@ MEASURED_ERROR = 0.09
 
 _CPU_NOTE = Note(
     "cpu-tensors-only",
-    "On the CPU the figure counts tensors. Scratch inside kernels, and the process itself, come on top.",
+    "On the CPU the figure counts tensors, and the scratch of a few kernels. Other scratch, and the process itself, "
+    "come on top.",
 )
 
 

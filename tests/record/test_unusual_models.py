@@ -216,3 +216,11 @@ def test_a_step_without_end_is_refused(monkeypatch):
 def test_recurrent_layers(kind, options, is_packed):
     packed = nn.utils.rnn.pack_sequence([torch.randn(length // 4 + 1, 64) for length in range(64, 0, -1)])
     assert_matches_real_run(kind(64, 64, 2, **options), packed if is_packed else (24, 32, 64), 0.02, steps=2)
+
+
+@pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs an x86 CPU")
+def test_the_copies_that_onednn_takes_are_counted():
+    model, inputs = nn.Sequential(nn.Conv2d(32, 64, 3), nn.Conv2d(64, 32, 3)), (8, 32, 64, 64)
+    real = fxsize.measure(model, inputs, device="cpu")
+    assert real.peak_bytes > 1.1 * real.tensor_peak_bytes
+    assert fxsize.budget(model, inputs, device="cpu").peak_bytes == pytest.approx(real.peak_bytes, rel=0.02)
