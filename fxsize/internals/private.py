@@ -78,7 +78,7 @@ def address_of_storage(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
 
-def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
+def swap_contents(tensor: Any, other: torch.Tensor) -> None:
     """Like torch.utils.swap_tensors, which refuses a tensor that has weak references. Both must be plain tensors."""
     if tensor._use_count() == 1:
         require("torch._C:_swap_tensor_impl")(tensor, other)
