@@ -96,15 +96,17 @@ def test_fsdp_pads_shards():
 
 
 @pytest.mark.parametrize(
-    ("settings", "blocks"),
+    ("settings", "blocks", "from_2_16"),
     [
-        (fxsize.FSDP(), 3),  # a block's weights, its flat buffer, and that of the block before
-        (fxsize.FSDP(reshard_after_forward=False), BLOCKS + 2),
-        (fxsize.FSDP(wrap=False), 2 * BLOCKS),
-        (fxsize.FSDP(param_dtype=torch.bfloat16), 1.5),
+        (fxsize.FSDP(), 3, 2),  # a block's weights, its flat buffer, and that of the block before
+        (fxsize.FSDP(reshard_after_forward=False), BLOCKS + 2, BLOCKS + 1),
+        (fxsize.FSDP(wrap=False), 2 * BLOCKS, 2 * BLOCKS),
+        (fxsize.FSDP(param_dtype=torch.bfloat16), 1.5, 1.125),
     ],
 )
-def test_fsdp_gathers_what_its_settings_say(settings, blocks):
+def test_fsdp_gathers_what_its_settings_say(settings, blocks, from_2_16):
+    if torch.__version__ >= "2.16":  # which frees the buffer of the block before ahead of the next copy
+        blocks = from_2_16
     assert most(budget(stack(), parallel=settings), "gather_buffers") == blocks * BLOCK_BYTES
 
 
