@@ -309,9 +309,9 @@ class Recorder(DispatchMode):
         held = [self.adopt(part) for part in parts if part.is_meta]
         if is_strided and not was_known and len(held) == len(parts) and not _is_never_planned(op):
             return self._planned(op, args, kwargs)
-        result = self._run_kernel(op, args, kwargs)
-        if not is_strided and sparse.lost_entries(result, tensors):
-            result = sparse.with_entries(self._device, self._values, op, tensors, result)
+        result = args[0] if op.name == "_coalesce" else self._run_kernel(op, args, kwargs)
+        if op.name == "_coalesce" or (not is_strided and sparse.lost_entries(result, tensors)):
+            result = sparse.with_entries(self._device, self._values, op, list(leaves((args, kwargs))), result)
         for storage in self._ledger.storages_of(op.written_arguments(args, kwargs)):
             self._ledger.resized(storage, self.category(), self._position.module(), op.name)
         if op.has_out_argument and is_strided and len(held) == len(parts):

@@ -28,9 +28,12 @@ def with_entries(
     """`empty` with its real number of entries, or with as many as it can have."""
     sources = [operand for operand in operands if operand.is_sparse]
     node = current_autograd_node()
-    is_gradient = op.name == "clone" and node is not None and node.name().endswith("AccumulateGrad")
-    if is_gradient and all(part.is_contiguous() for part in dense_parts(sources[0])):
-        return sparse_like(sources[0], dense_parts(sources[0]))  # a real run adopts the gradient
+    if op.name == "clone" and node is not None and node.name().endswith("AccumulateGrad"):
+        # A real run adopts a gradient whose entries are dense. The indices are small, and keep their known values.
+        indices, entries = dense_parts(sources[0])
+        return sparse_like(
+            sources[0], [indices, entries if entries.is_contiguous() else entries.new_empty(entries.shape)]
+        )
     count, is_exact = sum(map(_entries, sources)), len(sources) == 1
     if op.name == "_coalesce":
         positions, basis = values.read(dense_parts(sources[0])[0])

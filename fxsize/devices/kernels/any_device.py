@@ -1,10 +1,12 @@
 """Ops that take the same memory on the CPU and on a card, and another amount on meta."""
 
+import functools
 from typing import Any
 
 import torch
 
 from fxsize.devices.rules import Call, Device, choice, outputs
+from fxsize.internals.kernels import plain_torch
 
 Tensor = torch.Tensor
 
@@ -33,10 +35,18 @@ def one_kernel(device: Device, grad: Tensor, input: Tensor) -> Tensor:
     return grad * input
 
 
+@functools.cache
+def _fold_keeps_its_inputs_size() -> bool:
+    """True in torch 2.14 and false in 2.16, so the installed one is asked."""
+    with plain_torch():
+        folded = torch.nn.functional.fold(torch.zeros(1, 4, 4, device="cpu"), (3, 3), 2)
+        return folded.untyped_storage().nbytes() > folded.nbytes
+
+
 @outputs("any", "aten::col2im")
 def in_storage_of_input_size(device: Device, call: Call) -> Any:
     """The output is made like the input and then shrunk, which frees nothing. Source: native/Col2Im.cpp and .cu."""
-    if call.op.has_out_argument:
+    if call.op.has_out_argument or not _fold_keeps_its_inputs_size():
         return NotImplemented
     output = call.op.call(call.self, call.output_size, call.kernel_size, call.dilation, call.padding, call.stride)
     return call.self.new_empty(max(call.self.numel(), output.numel())).resize_(output.shape)

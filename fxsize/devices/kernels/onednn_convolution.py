@@ -41,7 +41,8 @@ def backward(device: Device, call: Call) -> Any:
         return NotImplemented
     gradient, input, weight = call.grad_output.nbytes, call.input.nbytes, call.weight.nbytes
     for_input, for_weight, _ = call.output_mask
+    dense_copy = [] if call.grad_output.is_contiguous() else [gradient]
     return Scratch(
-        before=[(gradient, weight, input)] if for_input else [],
+        before=[*dense_copy, *([(gradient, weight, input)] if for_input else [])],
         after=[(gradient, input), (weight,)] if for_weight else [],
     )

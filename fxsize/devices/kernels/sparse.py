@@ -1,10 +1,11 @@
-"""Products of a sparse and a dense matrix."""
+"""Ops on sparse tensors that have no meta kernel."""
 
 from typing import Any
 
 import torch
 
 from fxsize.devices.rules import Call, Device, outputs
+from fxsize.prepare.tensors import dense_parts, sparse_like
 
 
 @outputs("any", "aten::_sparse_addmm")
@@ -23,3 +24,12 @@ def sparse_times_dense(device: Device, call: Call) -> Any:
     if len(dense) != 1 or call.op.has_out_argument or left.size(1) != right.size(0):
         return NotImplemented
     return dense[0].new_empty((left.size(0), right.size(1)))
+
+
+@outputs("any", "aten::sparse_mask")
+def sparse_mask(device: Device, call: Call) -> Any:
+    """As many entries as the mask has. Source: native/sparse/SparseTensor.cpp."""
+    if not call.mask.is_sparse or call.self.is_sparse:
+        return NotImplemented
+    indices, entries = dense_parts(call.mask)
+    return sparse_like(call.mask, [torch.empty_like(indices), torch.empty_like(entries, dtype=call.self.dtype)])
