@@ -11,6 +11,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 _VISION = ("torchvision", "timm")
 
 
+@pytest.fixture(autouse=True)
+def fixed_terminal_width(monkeypatch):
+    """Printed results wrap to the terminal, and a test's words must not."""
+    monkeypatch.setenv("COLUMNS", "100")
+
+
 def _what_is_missing(error):
     """What this environment cannot have, if that is why a test raised `error`."""
     while error is not None:
