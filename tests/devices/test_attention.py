@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxsize
 from fxsize.errors import ModelError
+from fxsize.internals.private import TORCH_RELEASE
 from tests.devices.simulated import backward, codes_of, leaf, ops_of, run_on
 
 FLASH, EFFICIENT, CUDNN = (f"_scaled_dot_product_{name}_attention" for name in ("flash", "efficient", "cudnn"))
@@ -71,6 +72,8 @@ def test_the_back_end_follows_the_card_and_the_call(card, call, expected):
     ],
 )
 def test_the_back_end_follows_the_release(monkeypatch, release, card, call, expected):
+    if release > TORCH_RELEASE:
+        pytest.skip("the installed torch lacks that release's kernels")
     monkeypatch.setattr("fxsize.record.simulation.TORCH_RELEASE", release)
     assert backend_of(run_on(card, lambda: attend(**call))) == expected
 

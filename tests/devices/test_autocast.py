@@ -30,17 +30,23 @@ MACROS = {
 }
 
 
+def takes_numbered_dims(name):
+    """Up to 2.11 there are also overloads for named tensors, which fxsize does not follow."""
+    return not re.search(r"\..*name", name)
+
+
 def header_lists():
     header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text().replace("\\\n", " ")
     policies = {}
     for macro, body in re.findall(r"#define AT_FORALL_(\w+)\(_\)(.*)", header):
         names = re.findall(r'"([\w.]+)"', body) or re.findall(r"\b_\(([\w, ]+)\)", body)
         policies |= {name.replace(", ", "."): MACROS[macro] for name in names}
-    return policies
+    return {name: policy for name, policy in policies.items() if takes_numbered_dims(name)}
 
 
 def registered(device_type):
-    return sorted(name.removeprefix("aten::") for name in autocast_ops(device_type) if name.startswith("aten::"))
+    names = (name.removeprefix("aten::") for name in autocast_ops(device_type) if name.startswith("aten::"))
+    return sorted(filter(takes_numbered_dims, names))
 
 
 def dtypes_of(name, device, dtypes):
@@ -111,6 +117,8 @@ def test_every_op_with_an_autocast_kernel_is_listed(device_type):
 @needs_cuda_build
 @pytest.mark.parametrize("name", header_lists())
 def test_dtypes_agree_with_fake_cuda_tensors(name):
+    if name.startswith("_convolution") and torch.__version__ < "2.12":
+        pytest.skip("this torch has no fake kernel for it, and falls back on a real GPU")
     for lower in (torch.float16, torch.bfloat16):
         with fake_cuda_autocast(lower):
             expected = [dtypes_of(name, "cuda", dtypes) for dtypes in mixes_of(lower)]

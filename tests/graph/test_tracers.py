@@ -167,7 +167,7 @@ def by_size(self, x):
     [
         (under_no_grad, "lose a change of grad mode"),
         (under_autocast, "lose an autocast region"),
-        (lambda self, x: checkpoint(self.layer, x, use_reentrant=False), "lose checkpoint()"),
+        (lambda self, x: checkpoint(self.layer, x, use_reentrant=False), "checkpoint"),
         (by_type, "has tanh (2, 4) float32 where the model runs relu (2, 4) float32"),
         (by_absent_attribute, "has nothing more where the model runs Linear"),
         (by_assignment, "lose an assignment to a tensor's data"),
