@@ -6,7 +6,6 @@ the original in all others. The last thread to leave puts the original back.
 
 import contextlib
 import functools
-import gc
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -79,27 +78,3 @@ def _uninstall(name: str) -> None:
             delattr(owner, attribute)
         else:
             setattr(owner, attribute, original)
-
-
-class _CollectorPause(contextlib.ContextDecorator):
-    """Pauses the cycle collector, whose timing would otherwise decide when some tensors are freed."""
-
-    def __init__(self) -> None:
-        self._users = 0
-        self._was_enabled = False
-
-    def __enter__(self) -> None:
-        with _lock:
-            if not self._users:
-                self._was_enabled = gc.isenabled()
-                gc.disable()
-            self._users += 1
-
-    def __exit__(self, *error: object) -> None:
-        with _lock:
-            self._users -= 1
-            if not self._users and self._was_enabled:
-                gc.enable()
-
-
-collector_paused = _CollectorPause()

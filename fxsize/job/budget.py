@@ -10,8 +10,8 @@ from torch import nn
 from fxsize.allocator.settings import parse_settings
 from fxsize.cards.card import Card
 from fxsize.cards.target import Target
+from fxsize.collector import collector_paused
 from fxsize.errors import ModelError, OptionError
-from fxsize.internals.patches import collector_paused
 from fxsize.internals.private import TORCH_RELEASE
 from fxsize.job.accounts import categories_of, held_at_peak, replay_without_cache, timeline_of, total_by
 from fxsize.job.options import Job, make_job, target_of
@@ -33,7 +33,7 @@ _CPU_NOTE = Note(
 )
 
 
-@collector_paused  # copying the model would set off a full collection, which takes as long as a small budget
+@collector_paused
 def budget(
     model: nn.Module,
     inputs: Any = (),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fxsize.cards.target import Target
+from fxsize.collector import collector_paused
 from fxsize.devices.model import behaving_as
 from fxsize.devices.rules import Device
 from fxsize.internals.answers import RandomState, backward_answers, packing_answers
@@ -15,7 +16,7 @@ from fxsize.internals.guards import discarding_saves
 from fxsize.internals.isolation import Worker
 from fxsize.internals.kernels import plain_torch
 from fxsize.internals.modules import own_buffers, own_parameters, watching_calls
-from fxsize.internals.patches import collector_paused, patched
+from fxsize.internals.patches import patched
 from fxsize.internals.private import TORCH_RELEASE, address_of_storage, storage_address
 from fxsize.prepare.structures import tensors_in
 from fxsize.prepare.subject import Instance, Source, Subject

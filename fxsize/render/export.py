@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
+from fxsize.collector import collector_paused
 from fxsize.errors import FxsizeError, OptionError
 from fxsize.files import atomic_write
 from fxsize.render.graphs.dot import dot_text
@@ -21,6 +22,7 @@ from fxsize.results.schema import to_json
 Writer = Callable[[Any, int | None], str | bytes]  # of a result and a depth
 
 
+@collector_paused
 def export(result: Result, path: str | os.PathLike[str], *, depth: int | None = None) -> None:
     """The whole file is made before anything is written, so a failure leaves an existing file as it was."""
     write = _writers(result.kind)[check_suffix(result.kind, path)]
