@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fxsize.cards.target import Target, resolve_target
+from fxsize.collector import collector_paused
 from fxsize.errors import FxsizeError, ModelError, OptionError, unknown_name
 from fxsize.graph import notes, runs
 from fxsize.graph.checking import trace_symbolically
@@ -17,7 +18,6 @@ from fxsize.graph.concrete import ConcreteTracer, Obstacle, Traced
 from fxsize.graph.liveness import with_liveness
 from fxsize.graph.module import make_graph_module
 from fxsize.internals.kernels import plain_torch
-from fxsize.internals.patches import collector_paused
 from fxsize.prepare.structures import Copier
 from fxsize.prepare.subject import Subject
 from fxsize.prepare.tensors import META, TensorCopies
