@@ -40,12 +40,12 @@ def stack(layers, width=256, device="meta"):
 
 
 def cost(call):
-    """The least of three times, and the most memory that Python held."""
+    """The least of three CPU times, and the most memory that Python held."""
     seconds = []
     for _ in range(3):
-        start = time.perf_counter()
+        start = time.process_time()
         call()
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.process_time() - start)
     tracemalloc.start()
     call()
     memory = tracemalloc.get_traced_memory()[1]
