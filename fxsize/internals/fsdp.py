@@ -12,7 +12,7 @@ import torch
 from fxsize.internals.answers import constant
 from fxsize.internals.kernels import AUTOCAST_LAYER, CHOICE_LAYER
 from fxsize.internals.patches import Replacement
-from fxsize.internals.private import require, without_function_modes
+from fxsize.internals.private import address_of_storage, require, without_function_modes
 
 _PACKAGE = "torch.distributed.fsdp._fully_shard"
 _GROUP = f"{_PACKAGE}._fsdp_param_group:FSDPParamGroup"
@@ -68,7 +68,7 @@ def fsdp_answers(device_module: Any, watcher: Watcher) -> dict[str, Replacement]
 
     def resize(original: Callable[..., Any], storage: Any, nbytes: int) -> Any:
         result = original(storage, nbytes)
-        watcher.resized(storage._cdata)
+        watcher.resized(address_of_storage(storage))
         return result
 
     return {

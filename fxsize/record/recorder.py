@@ -17,7 +17,6 @@ from fxsize.record.failures import blame_op
 from fxsize.record.host import Twins
 from fxsize.record.in_place import InPlaceSums
 from fxsize.record.ledger import Ledger, Storage
-from fxsize.record.notebook import Notebook
 from fxsize.record.on_cpu import run_on_cpu
 from fxsize.record.plans import Plan, Same, run_meta_kernel, scratch_for, signature
 from fxsize.record.position import Position
@@ -59,11 +58,10 @@ class Recorder(DispatchMode):
         ledger: Ledger,
         values: Values,
         twins: Twins,
-        notebook: Notebook,
     ) -> None:
         super().__init__()
         self._device, self._worker, self._position, self._ledger = device, worker, position, ledger
-        self._values, self._twins, self._notebook = values, twins, notebook
+        self._values, self._twins = values, twins
         self._has_card = device.target.type == "cuda"
         self._routes: dict[int, tuple[Operator, Any]] = {}
         self.taken_over: dict[str, Any] = {}  # routes for all operators of a namespace
@@ -97,6 +95,9 @@ class Recorder(DispatchMode):
             except Exception as error:
                 blame_op(error, op.name, list(leaves((args, kwargs))), position.module())
                 raise
+
+    def _operator(self, func: Any) -> Operator:
+        return (self._routes.get(id(func)) or self._learn(func))[0]
 
     def _learn(self, func: Any) -> tuple[Operator, Any]:
         op = Operator(func)
@@ -341,8 +342,7 @@ class Recorder(DispatchMode):
             return run_on_cpu(op, args, kwargs, seed=0)
         as_index = value_ops.with_masks_as_indices(op, args, self._nonzero)
         if as_index is not None:
-            index = torch.ops.aten.index.Tensor
-            return self._planned((self._routes.get(id(index)) or self._learn(index))[0], as_index, {})
+            return self._planned(self._operator(torch.ops.aten.index.Tensor), as_index, {})
         if kwargs.get("output_size") is not None:  # repeat_interleave, told its answer
             return self._planned(op, args, kwargs)
         result, basis = value_ops.compute(self._values, op, args, kwargs)
@@ -355,5 +355,4 @@ class Recorder(DispatchMode):
         )
 
     def _nonzero(self, mask: torch.Tensor) -> torch.Tensor:
-        nonzero = torch.ops.aten.nonzero.default
-        return self._from_values((self._routes.get(id(nonzero)) or self._learn(nonzero))[0], (mask,), {})
+        return self._from_values(self._operator(torch.ops.aten.nonzero.default), (mask,), {})

@@ -45,7 +45,7 @@ class Simulation:
         self.values = Values(self.ledger, self.position, self.notebook, self._random, outcomes)
         has_card = target.type == "cuda"
         self._twins = twins = Twins(self.ledger, self.position, has_card)
-        self._recorder = Recorder(self.device, worker, self.position, self.ledger, self.values, twins, self.notebook)
+        self._recorder = Recorder(self.device, worker, self.position, self.ledger, self.values, twins)
         self._placement = Placement(has_card, self._recorder, self.ledger, self.values, twins)
         self.instance = self._load()
         self._loaded = list(self.ledger.live.values())
