@@ -10,12 +10,15 @@ _PARTS = {"scaler": "gradient scaler", "rng": "random state"}
 
 def describe(result: LoadResult) -> Document:
     source = f"{result.key!r} in {result.path}" if result.key else result.path
-    sentences = [f"Loaded {len(result.loaded):,} {'entry' if len(result.loaded) == 1 else 'entries'} from {source}."]
+    count = len(result.loaded)
+    headline = Paragraph(f"Loaded {count:,} {'entry' if count == 1 else 'entries'} from {source}.", strong=True)
+    sentences = []
     if faults := faults_in_words(result):
         sentences.append(f"Skipped {faults}.")
     if result.restored:
         sentences.append(f"Restored: {', '.join(_PARTS.get(part, part) for part in result.restored)}.")
     if isinstance(result.epoch, int | float | str):
         sentences.append(f"Epoch {result.epoch}.")
-    headline = Paragraph(" ".join(sentences), strong=True)
-    return [headline, *faults_section(result), *notes_section(result.notes, "Notes")]
+    # Apart from the headline, where a long path would bury what was skipped.
+    outcome = [Paragraph(" ".join(sentences), strong=True)] if sentences else []
+    return [headline, *outcome, *faults_section(result), *notes_section(result.notes, "Notes")]
