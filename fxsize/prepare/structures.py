@@ -54,6 +54,13 @@ def _is_changeable_value(value: Any) -> bool:
     return isinstance(value, (numpy.random.Generator, numpy.random.RandomState))
 
 
+def _captures_objects(function: types.FunctionType) -> bool:
+    """Whether a function that was made at run time holds objects, in its closure or as default arguments."""
+    if function.__closure__:
+        return function.__qualname__ != function.__name__ or function.__name__ == "<lambda>"
+    return "<" in function.__qualname__ and bool(function.__defaults__ or function.__kwdefaults__)
+
+
 def _slots(value: Any) -> list[Any]:
     return [
         member
@@ -222,16 +229,17 @@ class Copier:
             duplicate: Any = type(original)(self(original.func), *self(original.args), **self(original.keywords))
             self._copy_attributes(original, self._remember(original, duplicate))
             return duplicate
-        if not original.__closure__ or original.__qualname__ == original.__name__ != "<lambda>":
+        if not _captures_objects(original):
             return original
-        cells = [self._copies.get(id(cell)) or self._remember(cell, types.CellType()) for cell in original.__closure__]
+        closure = original.__closure__ or ()
+        cells = [self._copies.get(id(cell)) or self._remember(cell, types.CellType()) for cell in closure]
         duplicate = types.FunctionType(original.__code__, original.__globals__, None, None, tuple(cells))
         self._remember(original, duplicate)
         for attribute in ("__name__", "__qualname__", "__module__", "__doc__"):
             setattr(duplicate, attribute, getattr(original, attribute))
         duplicate.__defaults__, duplicate.__kwdefaults__ = self(original.__defaults__), self(original.__kwdefaults__)
         self._copy_attributes(original, duplicate)
-        for old, new in zip(original.__closure__, cells, strict=True):
+        for old, new in zip(closure, cells, strict=True):
             if old != types.CellType():
                 new.cell_contents = self(old.cell_contents)
         return duplicate

@@ -163,6 +163,13 @@ def test_plain_attributes_are_not_shared_with_the_copy():
     assert (vars(holder), settings.calls, generator.random()) == ({}, 0, random.Random(0).random())
 
 
+def test_a_hook_that_captures_through_a_default_argument_gets_the_copy():
+    model, features = mlp(), []
+    model[0].register_forward_hook(lambda module, args, output, store=features: store.append(output))
+    fxsize.budget(model, (8, 256))
+    assert features == []
+
+
 @functools.cache
 def cached_mask(size, device):
     return torch.ones(size, size, device=device).tril()
@@ -256,8 +263,8 @@ def test_budgets_at_once_are_all_right():
     assert global_state() == before
 
 
-def test_many_calls_leave_no_objects_behind():
-    model = nn.Linear(4, 4)
+def test_a_thousand_calls_leave_nothing_behind():
+    model, before = nn.Linear(4, 4), global_state()
 
     def objects_after(calls):
         for _ in range(calls):
@@ -266,7 +273,8 @@ def test_many_calls_leave_no_objects_behind():
         return len(gc.get_objects())
 
     settled = objects_after(5)
-    assert objects_after(100) - settled < 100
+    assert objects_after(1000) - settled < 100
+    assert global_state() == before
 
 
 def test_importing_fxsize_does_not_import_torch():
