@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from fxsize.checkpoints.sizes import checkpoint_file_bytes, weights_file_bytes
-from fxsize.devices.fast_path import note_fast_path
 from fxsize.internals.modules import own_buffers, own_parameters, watching_calls
 from fxsize.job.loop import Loop
 from fxsize.job.options import Job
@@ -38,13 +37,12 @@ class Recording:
 def record_job(job: Job, simulation: Simulation, rank: int = 0) -> Recording:
     instance, ledger = simulation.instance, simulation.ledger
     first_call = FirstCall(simulation)
-    note_fast_path(instance.modules.values(), simulation.device)
     member = Rank() if job.parallel is None else job.parallel.join(simulation, rank)
     with member, watching_calls({"": instance.model} if job.step else {}, first_call.watch):
         loop = Loop(job, instance, simulation.device.target.type, simulation.device.note, member)
         simulation.position.after_backward = lambda: _label_gradients(simulation)
         watch = StepWatch(simulation)
-        with loop.guarded(is_simulated=True), watch.watching(loop.optimizer):
+        with simulation.taking_fast_paths(), loop.guarded(is_simulated=True), watch.watching(loop.optimizer):
             for _ in range(job.steps):
                 simulation.begin_step()
                 loop.run_step()

@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fxsize.errors import ModelError
+from fxsize.internals.fast_path import decides_on_fast_path
 from fxsize.internals.frames import package_of
 from fxsize.internals.kernels import plain_torch
 from fxsize.internals.modes import default_device
@@ -259,4 +260,4 @@ def _is_asked_from_outside(depth: int = 2) -> bool:
     frame = sys._getframe(depth)
     while frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:  # modes above this one
         frame = frame.f_back
-    return package_of(frame) not in ("torch", "fxsize")
+    return package_of(frame) not in ("torch", "fxsize") or decides_on_fast_path(frame)

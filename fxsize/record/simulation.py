@@ -12,6 +12,7 @@ from fxsize.collector import collector_paused
 from fxsize.devices.model import behaving_as
 from fxsize.devices.rules import Device
 from fxsize.internals.answers import RandomState, backward_answers, packing_answers
+from fxsize.internals.fast_path import fast_path_answers
 from fxsize.internals.guards import discarding_saves
 from fxsize.internals.isolation import Worker
 from fxsize.internals.kernels import plain_torch
@@ -102,6 +103,19 @@ class Simulation:
         finally:
             self._recorder.in_place.settle()
             self.ledger.close()
+
+    def taking_fast_paths(self) -> contextlib.AbstractContextManager[None]:
+        """Attention layers run fused where a real run's would. An analysis leaves this out, to show their parts."""
+
+        def keep_padding(stand_in: torch.Tensor) -> None:
+            self._recorder.adopt(stand_in).value = None  # the layers no longer get the mask
+            self.notebook.add(
+                "padding-counted",
+                "In inference, nn.TransformerEncoder drops the padding of its batch. The padding is counted all the "
+                "same, and the copies that its kernels for nested tensors take are not.",
+            )
+
+        return patched(fast_path_answers(keep_padding))
 
     def clean_up(self, result: Any) -> None:
         """After the run. `result` is what the job returned, whose tensors stay as they are."""

@@ -194,12 +194,6 @@ def test_a_gradient_penalty():
     assert_matches_real_run(Lambda(forward), (4096, 64))
 
 
-def test_the_fused_encoder_path_is_noted():
-    layer = nn.TransformerEncoderLayer(64, 4, batch_first=True)
-    assert "fast-path-not-modelled" in codes(fxsize.budget(layer, (2, 16, 64), mode="inference"))
-    assert "fast-path-not-modelled" not in codes(fxsize.budget(layer, (2, 16, 64)))
-
-
 def test_a_step_without_end_is_refused(monkeypatch):
     def forward(layer, x):
         while True:
