@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxsize.devices.autocast_lists import POLICIES
 from fxsize.errors import ModelError
-from fxsize.internals.card_kernels import autocast_ops
+from fxsize.internals.card_kernels import autocast_ops, onednn_supports
 from fxsize.internals.ops import find_op
 from fxsize.record.recipes import leaves
 from tests.devices.autocast_calls import CALLS
@@ -127,6 +127,8 @@ def test_dtypes_agree_with_fake_cuda_tensors(name):
 
 @pytest.mark.parametrize("name", registered("cpu"))
 def test_dtypes_agree_with_real_cpu_autocast(name):
+    if name.startswith("mkldnn_") and not onednn_supports(torch.bfloat16):
+        pytest.skip("this processor has no bf16")
     with torch.autocast("cpu", torch.bfloat16):
         expected = [dtypes_of(name, "cpu", dtypes) for dtypes in mixes_of(torch.bfloat16)]
     assert simulated(name, "cpu", torch.bfloat16, mixes_of(torch.bfloat16)) == expected
