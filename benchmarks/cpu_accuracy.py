@@ -1,6 +1,6 @@
 """`budget(device="cpu")` against real runs.
 
-python -m benchmarks.cpu_accuracy [classifiers | zoo | hard] [NAME ...]
+python -m benchmarks.cpu_accuracy [classifiers | zoo | hard | ops] [NAME ...]
 """
 
 import argparse
@@ -10,9 +10,11 @@ from tabulate import tabulate
 
 import fxsize
 from benchmarks.cases.hard import CASES
+from benchmarks.cases.single_ops import SINGLE_OPS
 from benchmarks.cases.zoo import ZOO
 from fxsize.units import MIB
 
+SUITES = {"zoo": ZOO, "hard": CASES, "ops": SINGLE_OPS}
 CLASSIFIERS = ("resnet50", "mobilenet_v2", "vgg16", "densenet121")
 
 
@@ -53,14 +55,14 @@ def cases(table, names):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("suite", nargs="?", choices=("classifiers", "zoo", "hard"), default="classifiers")
+    parser.add_argument("suite", nargs="?", choices=("classifiers", *SUITES), default="classifiers")
     parser.add_argument("names", nargs="*")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     if arguments.suite == "classifiers":
         classifiers(arguments.names)
     else:
-        cases(ZOO if arguments.suite == "zoo" else CASES, arguments.names)
+        cases(SUITES[arguments.suite], arguments.names)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from fxsize.internals.patches import Replacement
 from fxsize.internals.private import require
 
 _fresh_scaler_state = require("torch.amp.grad_scaler:_refresh_per_optimizer_state")
+_optimize_torchscript = require("torch._C:_set_graph_executor_optimize")
 _MADE_FOR_TARGET = "_fxsize_made_for_target"
 _CAPTURABLE = "_get_capturable_supported_devices"
 
@@ -59,7 +60,9 @@ def autocast_answers(
 
     def set_enabled(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         as_target(original, *args, **kwargs)
-        switch(torch.is_autocast_enabled(device_type))
+        is_enabled = torch.is_autocast_enabled(device_type)
+        switch(is_enabled)
+        _optimize_torchscript(not is_enabled)  # for this thread. Its own gradient formulas would not see our casts
 
     def clear(original: Callable[[], None]) -> None:
         original()
@@ -130,6 +133,7 @@ def eager_answers(on_compiled_call: Callable[[], None]) -> dict[str, Replacement
             on_compiled_call()
 
     def cond(original: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+        on_compiled_call()  # torch compiles it, and its backward pass recomputes the branch
         return (true_fn if pred else false_fn)(*operands)
 
     return {"torch._dynamo.eval_frame:_callback_from_stance": no_compiler, "torch:cond": cond}

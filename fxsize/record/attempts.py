@@ -23,7 +23,7 @@ MOST_RETRIES = 8
 # What an error says when it has a likely cause outside the model, and what to add to it.
 _LIKELY_CAUSES = (
     (
-        r"higherorderoperator",
+        r"higherorderoperator|flexattention",
         "Higher-order operators, such as flex_attention, cannot be followed. Use the model's plain implementation.",
     ),
     (

@@ -13,6 +13,9 @@ from fxsize.record.shortcuts import shortcut
 
 _Tensor = torch.Tensor
 
+# Their one output really lies in a larger storage, as their rules say.
+_OVERSIZED_OUTPUT = frozenset({"col2im", "mse_loss", "smooth_l1_loss", "binary_cross_entropy", "soft_margin_loss"})
+
 
 class Same(NamedTuple):
     """An output that is the operand at this position."""
@@ -21,9 +24,11 @@ class Same(NamedTuple):
 
 
 class Plan:
-    __slots__ = ("all_inexact", "is_single", "layouts", "result", "scratch")
+    __slots__ = ("all_inexact", "is_single", "layouts", "result", "scratch", "storage_elements")
 
-    def __init__(self, result: Any, operands: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, op: Operator, result: Any, operands: Sequence[torch.Tensor], written: Sequence[torch.Tensor]
+    ) -> None:
         positions = {id(operand): position for position, operand in enumerate(operands)} if written else {}
         self.layouts: list[Layout] = []
 
@@ -37,6 +42,8 @@ class Plan:
         self.is_single = type(self.result) is Layout
         self.all_inexact = all(map(is_inexact, [one.dtype for one in self.layouts] + [one.dtype for one in written]))
         self.scratch: Scratch | None = None
+        is_oversized = op.name in _OVERSIZED_OUTPUT and result.untyped_storage().nbytes() > result.nbytes
+        self.storage_elements = result.untyped_storage().nbytes() // result.itemsize if is_oversized else 0
 
 
 def _fresh_layout(tensor: torch.Tensor) -> Layout:

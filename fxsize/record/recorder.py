@@ -36,15 +36,13 @@ _WITHOUT_EFFECT = frozenset(
 )
 # Their kernels read an operand that is really on the host.
 _READS_HOST_OPERAND = frozenset({"_pack_padded_sequence"})
-# Their output lies in a larger storage, which a plan cannot describe.
-_OVERSIZED_OUTPUT = frozenset({"col2im"})
 
 _Tensor = torch.Tensor
 _empty_strided = torch.empty_strided
 
 
 def _is_never_planned(op: Operator) -> bool:
-    return op.has_out_argument or op.changes_layout or op.name in _READS_HOST_OPERAND | _OVERSIZED_OUTPUT
+    return op.has_out_argument or op.changes_layout or op.name in _READS_HOST_OPERAND
 
 
 class Recorder(DispatchMode):
@@ -125,6 +123,8 @@ class Recorder(DispatchMode):
         return op.call(*args, **kwargs)
 
     def _view(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not isinstance(args[0], _Tensor):  # the conjugate of a Python number, as in the gradient of `x * 1j`
+            return op.call(torch.tensor(args[0], device=META), *args[1:], **kwargs)
         if args[0].is_sparse and op.name in ("t", "transpose", "permute") and args[0].is_meta:  # these copy
             parts = [torch.empty_like(part) for part in dense_parts(args[0])]
             return self._track_result(op, sparse_like(op.call(*args, **kwargs), parts), [])
@@ -159,7 +159,7 @@ class Recorder(DispatchMode):
             result = self._run_kernel(op, args, kwargs)
             if not all(made.is_meta and made.layout == torch.strided for made in leaves(result)):
                 return self._track_result(op, result, held)
-            plan = Plan(result, tensors, op.written_arguments(args, kwargs))
+            plan = Plan(op, result, tensors, op.written_arguments(args, kwargs))
             plan.scratch = scratch_for(self._device, op, args, kwargs, result)
             if self.remembers_plans and op not in self._run_on_cpu:
                 self._plans[key] = plan
@@ -185,6 +185,8 @@ class Recorder(DispatchMode):
             taken = self._take(scratch.before, module, op) if scratch else []
             for shape, stride, dtype in plan.layouts:
                 new.append(_empty_strided(shape, stride, dtype=dtype, device=META))
+                if plan.storage_elements:
+                    new[-1].resize_(plan.storage_elements).as_strided_(shape, stride)
                 made.append(ledger.track(new[-1], category, module, op.name, on_host))
             if scratch:
                 self._finish_scratch(scratch, taken, module, op)
