@@ -4,29 +4,20 @@ python -m benchmarks.advice_accuracy [rows | search] [CASE ...]
 """
 
 import argparse
-import contextlib
 import gc
-import json
-import os
-import pathlib
-import subprocess
-import sys
-import tempfile
 import time
 import warnings
 
 import torch
-import torch.distributed as dist
 from tabulate import tabulate
 from torch import nn
 
 import fxsize
-from benchmarks.parallel_accuracy import RankMemory
+from benchmarks.gloo_ranks import RankMemory, on_fuller_rank
 from fxsize.planning.search import fit_batch
 from fxsize.units import MIB
 
 STEPS = 3
-RANKS = 2
 
 
 class Block(nn.Module):
@@ -104,31 +95,13 @@ def real_peaks(make, code, make_optimizer=default_optimizer):
     return memory.peaks_after(start)
 
 
-def run_rank(rank, folder, name):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), RANKS), rank=rank, world_size=RANKS)
-    peaks = [real_peaks(CASES[name], code) for code in json.loads((folder / "codes.json").read_text())]
-    dist.barrier()
-    dist.destroy_process_group()
-    (folder / f"{rank}.json").write_text(json.dumps(peaks))
+def peaks_of_case(name, code):
+    return real_peaks(CASES[name], code)
 
 
 def peaks_on_ranks(name, codes):
-    """`real_peaks` of each code, on the fuller of two gloo ranks on loopback."""
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    root = pathlib.Path(__file__).parent.parent
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as processes:
-        pathlib.Path(folder, "codes.json").write_text(json.dumps(codes))
-        command = [sys.executable, "-m", "benchmarks.advice_accuracy", "rows", name, "--folder", folder]
-        ranks = []
-        for rank in range(RANKS):
-            process = subprocess.Popen([*command, f"--rank={rank}"], cwd=root, env=environment)
-            ranks.append(processes.enter_context(process))
-            processes.callback(process.kill)
-        if any(process.wait(timeout=900) for process in ranks):
-            raise RuntimeError("A gloo rank failed.")
-        peaks = [json.loads(pathlib.Path(folder, f"{rank}.json").read_text()) for rank in range(RANKS)]
-    return [max(of_ranks) for of_ranks in zip(*peaks, strict=True)]
+    """`real_peaks` of each code, on the fuller of two ranks."""
+    return on_fuller_rank("benchmarks.advice_accuracy:peaks_of_case", [[name, code] for code in codes])
 
 
 def rows(names):
@@ -161,14 +134,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", nargs="?", choices=("rows", "search"), default="rows")
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
-    parser.add_argument("--folder", type=pathlib.Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    if arguments.rank is not None:
-        run_rank(arguments.rank, arguments.folder, *arguments.names)
-    else:
-        (rows if arguments.suite == "rows" else search)(arguments.names)
+    (rows if arguments.suite == "rows" else search)(arguments.names)
 
 
 if __name__ == "__main__":

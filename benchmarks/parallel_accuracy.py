@@ -8,12 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import json
-import os
-import pathlib
-import subprocess
-import sys
-import tempfile
 import time
 import warnings
 
@@ -23,10 +17,9 @@ from tabulate import tabulate
 from torch import nn
 
 import fxsize
-from fxsize.internals.cpu_memory import CpuMemory, _changes
+from benchmarks.gloo_ranks import RANKS, RankMemory, on_fuller_rank
 from fxsize.units import GIB, MIB
 
-RANKS = 2
 STEPS = 3
 
 
@@ -160,37 +153,9 @@ def real_step(case, model, optimizer, inputs):
     return optimizer.zero_grad()
 
 
-class RankMemory(CpuMemory):
-    def peaks_after(self, start):
-        """The allocator's peak and the peak without kernels' scratch, in a run that has ended by releasing everything.
-
-        Now and then a thread of gloo drops the last reference to a collective's buffer, which the profiler misses. A
-        block that is never seen freed therefore counts only at the moment when it is made.
-        """
-        changes = sorted(_changes(self._profile.kineto_results.experimental_event_tree()), key=lambda one: one.time)
-        open_blocks, matched, scratch = {}, set(), set()
-        for index, change in enumerate(changes):
-            if change.nbytes > 0:
-                open_blocks[change.address] = index
-            elif change.address in open_blocks:
-                made = open_blocks.pop(change.address)
-                matched |= {made, index}
-                if change.kernel is not None and changes[made].kernel == change.kernel:
-                    scratch |= {made, index}
-
-        def peak(left_out):
-            allocated = highest = 0
-            for index, change in enumerate(changes):
-                if index not in left_out:
-                    highest = max(highest, allocated + change.nbytes) if change.time >= start else 0
-                    allocated += change.nbytes if index in matched else 0
-            return highest
-
-        return peak(set()), peak(scratch)
-
-
-def measure_rank(case):
+def measure_rank(name):
     """The two peaks of this process, from the first step on."""
+    case = CASES[name]
     with RankMemory() as memory:
         model, inputs, block = MODELS[case.model]()
         model, optimizer = distribute(case, model, block)
@@ -203,29 +168,10 @@ def measure_rank(case):
     return memory.peaks_after(start)
 
 
-def run_rank(rank, folder, names):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), RANKS), rank=rank, world_size=RANKS)
-    peaks = {name: measure_rank(CASES[name]) for name in names}
-    dist.barrier()
-    dist.destroy_process_group()
-    (folder / f"{rank}.json").write_text(json.dumps(peaks))
-
-
 def measure_ranks(names):
     """For each case, the allocator's peak and the tensors' peak on the fuller of two real ranks."""
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    root = pathlib.Path(__file__).parent.parent
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        command = [sys.executable, "-m", "benchmarks.parallel_accuracy", "accuracy", *names, "--folder", folder]
-        ranks = []
-        for rank in range(RANKS):
-            ranks.append(stack.enter_context(subprocess.Popen([*command, f"--rank={rank}"], cwd=root, env=environment)))
-            stack.callback(ranks[-1].kill)
-        if any(process.wait(timeout=900) for process in ranks):
-            raise RuntimeError("A gloo rank failed.")
-        peaks = [json.loads(pathlib.Path(folder, f"{rank}.json").read_text()) for rank in range(RANKS)]
-    return {name: max(of_rank[name] for of_rank in peaks) for name in names}
+    peaks = on_fuller_rank("benchmarks.parallel_accuracy:measure_rank", [[name] for name in names])
+    return dict(zip(names, peaks, strict=True))
 
 
 def accuracy(names):
@@ -264,13 +210,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", nargs="?", choices=("accuracy", "time"), default="accuracy")
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
-    parser.add_argument("--folder", type=pathlib.Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    if arguments.rank is not None:
-        run_rank(arguments.rank, arguments.folder, arguments.names)
-    elif arguments.suite == "time":
+    if arguments.suite == "time":
         timing()
     else:
         accuracy(arguments.names or list(CASES))

@@ -3,7 +3,9 @@
 python -m benchmarks.scaling
 """
 
+import gc
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,6 +21,7 @@ import fxsize
 from benchmarks.speed import resident_megabytes
 
 FEW_LAYERS = 30
+PAIRS = 7
 EXPORTS = {
     "analysis": (".dot", ".mmd", ".graphml", ".json", ".csv", ".svg", ".png", ".html"),
     "budget": (".json", ".csv", ".mmd", ".svg", ".png", ".html", ".pickle"),
@@ -39,21 +42,22 @@ def stack(layers, width=256, device="meta"):
         return nn.Sequential(*(Block(width) for _ in range(layers)))
 
 
-def cost(call):
-    """The least of three CPU times, and the most memory that Python held."""
-    seconds = []
-    for _ in range(3):
-        start = time.process_time()
-        call()
-        seconds.append(time.process_time() - start)
+def cpu_seconds(call):
+    gc.collect()  # or one call would pay for another's garbage
+    start = time.process_time()
+    call()
+    return time.process_time() - start
+
+
+def python_bytes(call):
     tracemalloc.start()
     call()
     memory = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return min(seconds), memory
+    return memory
 
 
-def costs(layers, batch, folder, with_exports=True):
+def calls_for(layers, batch, folder, with_exports=True):
     model = stack(layers)
     calls = {
         "analyze": lambda: fxsize.analyze(model, (batch, 256)),
@@ -63,11 +67,14 @@ def costs(layers, batch, folder, with_exports=True):
     for kind, suffixes in EXPORTS.items() if with_exports else ():
         for suffix in suffixes:
             calls[f"{kind} {suffix}"] = lambda kind=kind, suffix=suffix: results[kind].export(folder / f"out{suffix}")
-    return {name: cost(call) for name, call in calls.items()}
+    return calls
 
 
 def ratios(small, large):
-    return [(name, large[name][0] / small[name][0], large[name][1] / small[name][1]) for name in large]
+    """Each time is the median over pairs of runs, one right after the other, since the machine's speed drifts."""
+    for name in large:
+        times = statistics.median(cpu_seconds(large[name]) / cpu_seconds(small[name]) for _ in range(PAIRS))
+        yield name, times, python_bytes(large[name]) / python_bytes(small[name])
 
 
 def footprint(device):
@@ -83,10 +90,10 @@ def footprint(device):
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        small = costs(FEW_LAYERS, 8, folder)
-        deep, wide = costs(10 * FEW_LAYERS, 8, folder), costs(FEW_LAYERS, 80_000, folder, with_exports=False)
-    print(tabulate(ratios(small, deep), ("10 × the layers", "× time", "× memory"), floatfmt=".1f"), "\n")
-    print(tabulate(ratios(small, wide), ("10,000 × the batch", "× time", "× memory"), floatfmt=".1f"), "\n")
+        small = calls_for(FEW_LAYERS, 8, folder)
+        deep, wide = calls_for(10 * FEW_LAYERS, 8, folder), calls_for(FEW_LAYERS, 80_000, folder, with_exports=False)
+        print(tabulate(ratios(small, deep), ("10 × the layers", "× time", "× memory"), floatfmt=".1f"), "\n")
+        print(tabulate(ratios(small, wide), ("10,000 × the batch", "× time", "× memory"), floatfmt=".1f"), "\n")
     commands = ([sys.executable, "-m", "benchmarks.scaling", device] for device in ("meta", "cpu"))
     rows = [json.loads(subprocess.check_output(command)) for command in commands]
     print(tabulate(rows, ("weights", "MB of weights", "MB added to the process"), floatfmt=",.0f"))
