@@ -118,6 +118,11 @@ def test_made_up_inputs_give_a_real_model_a_loss(fields, task, sizes, name):
     assert real(**{key: real_tensor(value) for key, value in for_inference.items()}).get("loss") is None
 
 
+def test_a_configuration_with_two_text_parts_builds():
+    recipe = load_hf_model(transformers.AutoConfig.for_model("musicgen"), HfOptions("MusicgenForConditionalGeneration"))
+    assert recipe.make_arguments(Sizes(batch=4, seq=8), False).kwargs["input_ids"].shape == (4, 8)
+
+
 def test_an_image_classifier_that_reads_a_prompt_gets_images_or_an_error(run, config):
     fields = GEMMA | {"model_type": "shieldgemma2", "yes_token_index": 8, "no_token_index": 9}
     config(fields)

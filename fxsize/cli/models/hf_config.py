@@ -35,6 +35,14 @@ def read_config(source: str, *, revision: str | None = None, trust_remote_code: 
     return config
 
 
+def text_config(config: Any) -> Any:
+    """The part that describes the text which the model reads."""
+    try:
+        return config.get_text_config()
+    except ValueError:  # it has a text encoder and a decoder, each with a configuration
+        return config.get_text_config(encoder=True)
+
+
 def _one_line(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxsize.cli.models.hf_config import text_config
 from fxsize.cli.models.hf_media import aligned_spectrogram, audio_inputs, image_inputs, setting
 from fxsize.cli.models.hf_prompts import ImageLayout, image_layouts, trial
 from fxsize.cli.models.recipe import Arguments, Sizes
@@ -25,7 +26,7 @@ _LABEL_PER_TOKEN = ("causal-lm", "masked-lm", "image-text-to-text", "pretraining
 
 def longest_seq(model: Any) -> int | None:
     """The number of positions that the configuration provides for."""
-    text = model.config.get_text_config()
+    text = text_config(model.config)
     positions = setting([text], "max_position_embeddings", "max_target_positions", "n_positions", "max_seq_len")
     if not isinstance(positions, int) or positions <= 0:
         return None
@@ -49,11 +50,11 @@ def context_notes(seq: int, longest: int | None) -> list[Note]:
 def ordinary_token(config: Any) -> int:
     """An id that stands for no padding, mask, image or other special token."""
     special: set[int] = set()
-    for holder in (config, config.get_text_config()):
+    for holder in (config, text_config(config)):
         for name, value in vars(holder).items():
             if name.endswith(("_id", "_index", "_idx")):
                 special.update(value if isinstance(value, (list, tuple)) else [value] if isinstance(value, int) else [])
-    vocabulary = setting([config.get_text_config(), config], "vocab_size") or 16
+    vocabulary = setting([text_config(config), config], "vocab_size") or 16
     return next((token for token in range(5, vocabulary) if token not in special), 0)
 
 
@@ -167,7 +168,7 @@ class _Maker:
             row = torch.full((seq,), self._token)
             row[-1] = self._config.eos_token_id  # these models classify from the last such token
             self._kwargs["input_ids"] = row.repeat(self._batch, 1)
-        text = self._config.get_text_config()
+        text = text_config(self._config)
         if self._task == "sequence-classification" and getattr(text, "pad_token_id", 0) is None:
             text.pad_token_id = self._config.pad_token_id = 0  # a decoder refuses to classify a batch without one
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxsize.cli.models.hf_config import text_config
 from fxsize.cli.models.hf_inputs import longest_seq, make_hf_arguments
 from fxsize.cli.models.hf_tasks import TASKS, auto_class_name, check_task, task_of, tasks_of
 from fxsize.cli.models.recipe import Recipe
@@ -105,7 +106,7 @@ def _choose_dtype(config: Any, options: HfOptions) -> tuple[torch.dtype, str]:
     precision = options.precision or ""
     if precision in ("fp32", "fp16", "bf16"):
         return parse_dtype(precision), f"for precision {precision}"
-    stated = getattr(config, "dtype", None) or getattr(config.get_text_config(), "dtype", None)
+    stated = getattr(config, "dtype", None) or getattr(text_config(config), "dtype", None)
     stated = parse_dtype(stated) if isinstance(stated, str) else stated
     if stated not in _WEIGHT_DTYPES:
         return torch.float32, "the configuration names no dtype"
@@ -127,7 +128,7 @@ def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
 
 
 def _drop_quantization(config: Any) -> list[Note]:
-    found = [vars(holder).pop("quantization_config", None) for holder in (config, config.get_text_config())]
+    found = [vars(holder).pop("quantization_config", None) for holder in (config, text_config(config))]
     quantization = next(filter(None, found), None)
     if quantization is None:
         return []
