@@ -12,7 +12,7 @@ import torch
 from fxsize.internals.answers import constant
 from fxsize.internals.kernels import AUTOCAST_LAYER, CHOICE_LAYER
 from fxsize.internals.patches import Replacement
-from fxsize.internals.private import address_of_storage, require, without_function_modes
+from fxsize.internals.private import require, without_function_modes
 
 _PACKAGE = "torch.distributed.fsdp._fully_shard"
 _GROUP = f"{_PACKAGE}._fsdp_param_group:FSDPParamGroup"
@@ -46,8 +46,6 @@ class Watcher(Protocol):
 
     def gathered(self, sharded: torch.Tensor, whole: torch.Tensor) -> None: ...
 
-    def resized(self, storage_address: int) -> None: ...
-
 
 def fsdp_answers(device_module: Any, watcher: Watcher) -> dict[str, Replacement]:
     """`device_module` takes the place of torch.cuda for the meta device: FSDP gets its streams and events there."""
@@ -66,11 +64,6 @@ def fsdp_answers(device_module: Any, watcher: Watcher) -> dict[str, Replacement]
         if is_new:
             watcher.gathered(parameter.sharded_param, parameter._unsharded_param)
 
-    def resize(original: Callable[..., Any], storage: Any, nbytes: int) -> Any:
-        result = original(storage, nbytes)
-        watcher.resized(address_of_storage(storage))
-        return result
-
     return {
         **dict.fromkeys(
             [*_wherever_defined(_HANDLE), f"torch.distributed.device_mesh:{_HANDLE}"], constant(device_module)
@@ -84,7 +77,6 @@ def fsdp_answers(device_module: Any, watcher: Watcher) -> dict[str, Replacement]
         f"{_PACKAGE}._fsdp_param:FSDPParam.init_unsharded_param": init_whole,
         f"{_PACKAGE}._fsdp_param:_chunk_with_empty": _first_chunk,
         **{f"torch:{name}": _on_shards for name in _ELEMENTWISE},
-        "torch:UntypedStorage.resize_": resize,
         # Fake tensors would give the process a stand-in for CUDA, which in torch 2.11 dangles once this thread ends.
         "torch._C:_ensureCUDADeviceGuardSet": constant(None),
         f"{_PROPAGATOR}.propagate_op_sharding_non_cached": _outside_simulation,

@@ -42,6 +42,7 @@ class Simulation:
         self.device = Device(target, TORCH_RELEASE, self.notebook.add)
         self.position = Position()
         self.ledger = Ledger(self.position)
+        self.category_of_resized: str | None = None  # of a storage that is resized directly, as FSDP's are
         self._random = RandomState()
         self.values = Values(self.ledger, self.position, self.notebook, self._random, outcomes)
         has_card = target.type == "cuda"
@@ -125,7 +126,9 @@ class Simulation:
     def _resize(self, original: Any, memory: torch.UntypedStorage, size: int) -> Any:
         resized, storage = original(memory, size), self.ledger.live.get(address_of_storage(memory))
         if storage is not None:
-            self.ledger.resized(storage, self._recorder.category(), self.position.module(), "resize_")
+            category = self.category_of_resized or self._recorder.category()
+            with self.unobserved():
+                self.ledger.resized(storage, category, self.position.module(), "resize_")
         return resized
 
     def begin_step(self) -> None:

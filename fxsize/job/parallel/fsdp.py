@@ -41,6 +41,7 @@ class ShardedRank(Member):
         simulation = self.simulation
         self.enter_context(patched(fsdp_answers(Streams(simulation.ledger), self)))
         self.push(_explain)
+        simulation.category_of_resized = "gather_buffers"
         simulation.take_over("fsdp", _copy_between_buffers)
         with simulation.unobserved():
             mesh = meta_mesh(self.group)
@@ -180,13 +181,6 @@ class ShardedRank(Member):
             for source, storage in zip(ledger.storages_of([original]), ledger.storages_of([whole]), strict=True):
                 storage.is_weight = True
                 storage.value = source.value and _padded(source.value, original, whole)
-
-    def resized(self, storage_address: int) -> None:
-        simulation = self.simulation
-        storage = simulation.ledger.live.get(storage_address)
-        if storage is not None:
-            with simulation.unobserved():
-                simulation.ledger.resized(storage, "gather_buffers", simulation.position.module(), "resize_")
 
 
 def _explain(kind: Any, error: BaseException | None, traceback: Any) -> None:
