@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import nn
 
 from fxsize.cards.target import Target, resolve_target
 from fxsize.collector import collector_paused
-from fxsize.errors import FxsizeError, ModelError, OptionError, unknown_name
+from fxsize.errors import ModelError, OptionError, unknown_name
 from fxsize.graph import notes, runs
 from fxsize.graph.checking import trace_symbolically
 from fxsize.graph.concrete import ConcreteTracer, Obstacle, Traced
@@ -25,7 +24,6 @@ from fxsize.results.analysis import Analysis
 from fxsize.results.base import Note
 
 TRACERS = ("auto", "symbolic", "concrete")
-MOST_MODULES = 150_000  # a trillion-parameter mixture of experts has about 115,000
 
 
 def analyze(
@@ -48,10 +46,6 @@ def analyze(
     if mode is None:
         raise unknown_name("mode", mode, ("train", "inference"))
     device = _device_to_run_on(run_on)
-    if isinstance(model, nn.Module) and any(True for _ in itertools.islice(model.modules(), MOST_MODULES, None)):
-        raise FxsizeError(
-            f"The model has more than {MOST_MODULES:,} modules, which is more than analyze follows. Analyse one block."
-        )
     if device != META:
         return _on_real_tensors(Subject(model, inputs, kwargs, mode=mode, precision=precision), device, tracer)
     with collector_paused:  # it would walk every copied module and node several times, for a third of the time

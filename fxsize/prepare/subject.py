@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import itertools
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxsize.errors import OptionError
+from fxsize.errors import FxsizeError, OptionError
 from fxsize.internals.kernels import plain_torch
 from fxsize.internals.modules import packed_bytes
 from fxsize.internals.private import storage_address
@@ -21,6 +22,8 @@ from fxsize.prepare.structures import Copier, find
 from fxsize.prepare.tensors import META, TensorCopies, view_of
 from fxsize.prepare.wrappers import WRAPPER_NOTES, innermost
 from fxsize.results.base import Note
+
+MOST_MODULES = 150_000  # a trillion-parameter mixture of experts has about 115,000
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,10 @@ class Subject:
         if not isinstance(model, nn.Module):
             hint = " Call the class to make one." if isinstance(model, type) else ""
             raise OptionError(f"The model must be a torch.nn.Module, not {type(model).__name__}.{hint}")
+        if any(True for _ in itertools.islice(model.modules(), MOST_MODULES, None)):
+            raise FxsizeError(
+                f"The model has more than {MOST_MODULES:,} modules, which is more than fxsize follows. Pass one block."
+            )
         self.mode = mode if mode is None else check_mode(mode)
         self.precision = parse_precision(precision)
         self._sources: dict[int, Source] = {}

@@ -14,7 +14,7 @@ from torch import nn
 
 import fxsize
 from benchmarks.cases.mnist import Mnist
-from fxsize.graph import analyze, builder
+from fxsize.graph import builder
 from tests.graph.real_runs import Forward, notes, sizes
 
 IMAGE = (1, 1, 28, 28)
@@ -88,8 +88,8 @@ def test_an_endless_graph_is_refused_after_one_run(monkeypatch):
 
 
 def test_too_many_modules_are_refused_before_any_is_copied(monkeypatch):
-    monkeypatch.setattr(analyze, "MOST_MODULES", 3)
-    monkeypatch.setattr(analyze, "Subject", None)
+    monkeypatch.setattr("fxsize.prepare.subject.MOST_MODULES", 3)
+    monkeypatch.setattr("fxsize.prepare.subject.Copier", None)
     assert "more than 3 modules" in message_of(Mnist(), IMAGE)
 
 
