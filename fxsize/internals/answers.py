@@ -2,8 +2,8 @@
 
 import collections
 import contextlib
-import copy
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -176,15 +176,14 @@ class RandomState:
 
 def scaler_answers() -> dict[str, Replacement]:
     """A GradScaler works on a fresh twin of itself, so that one which the caller owns keeps its state."""
-    twins: dict[int, tuple[Any, Any]] = {}
+    twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     def on_twin(original: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
-        if id(scaler) not in twins:
-            twin = object.__new__(type(scaler))
-            vars(twin).update(copy.copy(vars(scaler)), _scale=None, _growth_tracker=None)
+        if _MADE_FOR_TARGET not in vars(scaler) and scaler not in twins:
+            twin = twins[scaler] = object.__new__(type(scaler))
+            vars(twin).update(vars(scaler), _scale=None, _growth_tracker=None, **{_MADE_FOR_TARGET: True})
             twin._per_optimizer_states = collections.defaultdict(_fresh_scaler_state)
-            twins[id(scaler)] = twins[id(twin)] = (twin, scaler)
-        return original(twins[id(scaler)][0], *args, **kwargs)
+        return original(twins.get(scaler, scaler), *args, **kwargs)
 
     methods = ("scale", "unscale_", "step", "update", "get_scale")
     return {f"torch.amp:GradScaler.{method}": on_twin for method in methods}

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from fxsize.internals.modes import without_enclosing_modes
+from fxsize.internals.switches import save_switches
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ def run_isolated(job: Callable[[Worker], T]) -> T:
             finished.set()
 
     worker = Worker(target=contextvars.copy_context().run, args=(work,), name="fxsize", daemon=True)
-    restore_random_state, restore_settings = _save_random_state(), _save_settings()
+    restore_random_state, restore_switches = _save_random_state(), save_switches()
     try:
         worker.start()
         while not finished.wait(_POLL_SECONDS):
@@ -54,26 +55,10 @@ def run_isolated(job: Callable[[Worker], T]) -> T:
         if worker.ident is not None and finished.wait(_GRACE_SECONDS):
             worker.join()
         restore_random_state()
-        restore_settings()
+        restore_switches()
     if "error" in outcome:
         raise outcome.pop("error")
     return outcome.pop("value")
-
-
-def _save_settings() -> Callable[[], None]:
-    """Process-wide switches that a step may set."""
-    dtype, benchmark = torch.get_default_dtype(), torch.backends.cudnn.benchmark
-    deterministic = torch.are_deterministic_algorithms_enabled()
-
-    def restore() -> None:
-        if torch.get_default_dtype() != dtype:
-            torch.set_default_dtype(dtype)
-        if torch.backends.cudnn.benchmark != benchmark:
-            torch.backends.cudnn.benchmark = benchmark
-        if torch.are_deterministic_algorithms_enabled() != deterministic:
-            torch.use_deterministic_algorithms(deterministic)
-
-    return restore
 
 
 def _save_random_state() -> Callable[[], None]:
@@ -95,13 +80,13 @@ def _save_random_state() -> Callable[[], None]:
 @contextlib.contextmanager
 def preserved_random_state(device: torch.device) -> Iterator[None]:
     """For a real run, which draws from the global generators."""
-    restore, restore_settings = _save_random_state(), _save_settings()
+    restore, restore_switches = _save_random_state(), save_switches()
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
     finally:
         restore()
-        restore_settings()
+        restore_switches()
 
 
 @contextlib.contextmanager

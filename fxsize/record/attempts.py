@@ -34,6 +34,11 @@ _LIKELY_CAUSES = (
         r"must be tensor, not tuple|'tuple' object has no attribute",
         "Among keyword arguments and inside containers, a tuple stays a tuple. Write fxsize.Input(shape) for a tensor.",
     ),
+    (
+        r"missing \d+ required positional",
+        "Several inputs go in a tuple, each a tensor or an fxsize.Input(shape). A list is one argument, unless it has "
+        "nothing but bare shapes.",
+    ),
     (r"expected \dd.* \(got \dd", "An input's shape includes its batch, as in (8, 3, 224, 224)."),
     (r"\bmeta\b", "This code needs real memory, which meta tensors lack. fxsize.measure runs it for real."),
 )

@@ -77,7 +77,8 @@ class Ledger:
             self.events.append(~storage.index)
 
     def storages_of(self, tensors: Iterable[torch.Tensor]) -> list[Storage]:
-        found = (self.live.get(storage_address(part)) for tensor in tensors for part in dense_parts(tensor))
+        plain = map(torch.func.debug_unwrap, tensors)  # under vmap or grad, a tensor has no storage of its own
+        found = (self.live.get(storage_address(part)) for tensor in plain for part in dense_parts(tensor))
         return [storage for storage in found if storage is not None]
 
     def relabel(self, tensor: torch.Tensor, category: str, module: str | None = None) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from fxsize.devices.rules import Device
 from fxsize.errors import ModelError
 from fxsize.internals.fast_path import decides_on_fast_path
 from fxsize.internals.frames import package_of
@@ -44,9 +45,10 @@ _LEGACY_TYPES: dict[str, Any] = {
 
 
 class Placement(TorchFunctionMode):
-    def __init__(self, has_card: bool, recorder: Recorder, ledger: Ledger, values: Values, twins: Twins) -> None:
+    def __init__(self, device: Device, recorder: Recorder, ledger: Ledger, values: Values, twins: Twins) -> None:
         super().__init__()
-        self._has_card, self._recorder, self._ledger = has_card, recorder, ledger
+        self._has_card, self._note = device.target.type == "cuda", device.note
+        self._recorder, self._ledger = recorder, ledger
         self._values, self._twins = values, twins
         getters: Any = (Tensor.device, Tensor.is_cuda, Tensor.is_cpu, Tensor.is_meta)
         self._getters = {getter.__get__: getter.__name__ for getter in getters}
@@ -57,7 +59,7 @@ class Placement(TorchFunctionMode):
             **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), self._index),
             **dict.fromkeys(_HOST_OPERANDS, self._with_host_operand),
             Tensor.to: self._to,
-            Tensor.cuda: lambda func, args, kwargs: self._move(args[0], _CARD),
+            Tensor.cuda: self._cuda,
             Tensor.cpu: lambda func, args, kwargs: self._move(args[0], CPU),
             Tensor.type_as: lambda func, args, kwargs: self._to(Tensor.to, (*args, *kwargs.values()), {}),
             Tensor.type: self._type,
@@ -121,7 +123,6 @@ class Placement(TorchFunctionMode):
         return args[0] if is_in_place and getattr(func, "__name__", "").endswith("_") else result
 
     def _device_of(self, tensor: Tensor) -> torch.device:
-        tensor = torch.func.debug_unwrap(tensor)  # under vmap it has no storage of its own
         if not self._has_card or any(storage.on_host for storage in self._ledger.storages_of([tensor])):
             return CPU
         return _CARD
@@ -131,6 +132,12 @@ class Placement(TorchFunctionMode):
         if kind not in ("cpu", "meta") and not (kind == "cuda" and self._has_card):
             target = "a CUDA card" if self._has_card else "the CPU"
             raise ModelError(f"The code puts a tensor on {device}, but the target is {target}. Change one of the two.")
+        if kind == "cuda" and (device if isinstance(device, int) else torch.device(device).index):
+            self._note(
+                "cards-merged",
+                "The code names a GPU other than the first. Tensors of every card are counted on one, and a move "
+                "between two cards makes no copy.",
+            )
         return self._has_card and kind == "cpu"
 
     def _on(self, device: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -204,6 +211,10 @@ class Placement(TorchFunctionMode):
             args = (*args[:position], self._values.read_noting(args[position]), *args[position + 1 :])
         return func(*args, **kwargs)
 
+    def _cuda(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        device = args[1] if len(args) > 1 else kwargs.get("device")
+        return self._move(args[0], _CARD if device is None else device, memory_format=kwargs.get("memory_format"))
+
     def _to(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         tensor, *rest = args
         if not kwargs and len(rest) == 1 and type(rest[0]) is torch.dtype:
@@ -212,9 +223,9 @@ class Placement(TorchFunctionMode):
         if rest and isinstance(rest[0], Tensor):
             rest[:1] = self._device_of(rest[0]), rest[0].dtype
         if rest and type(rest[0]) is int:
-            rest[0] = _CARD
+            rest[0] = torch.device("cuda", rest[0])
         if type(options.get("device")) is int:
-            options["device"] = _CARD
+            options["device"] = torch.device("cuda", options["device"])
         device, dtype, _, memory_format = parse_to_arguments(*rest, **options)
         return self._move(tensor, device, dtype, bool(kwargs.get("copy")), memory_format)
 

@@ -48,7 +48,7 @@ class Simulation:
         has_card = target.type == "cuda"
         self._twins = twins = Twins(self.ledger, self.position, has_card)
         self._recorder = Recorder(self.device, worker, self.position, self.ledger, self.values, twins)
-        self._placement = Placement(has_card, self._recorder, self.ledger, self.values, twins)
+        self._placement = Placement(self.device, self._recorder, self.ledger, self.values, twins)
         self.instance = self._load()
         self._loaded = list(self.ledger.live.values())
         twins.counterpart = lambda tensor: self.instance.copy_of(tensor)  # sharding replaces `copy_of`

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fxsize
-from tests.job.models import Lambda, codes, mlp
+from tests.job.models import Lambda, assert_matches_real_run, codes, mlp
 
 INPUTS = ((8, 256), (8,))
 
@@ -96,3 +96,32 @@ def test_empty_cache_lowers_reserved_memory():
         return fxsize.budget(mlp(), INPUTS, step=step, steps=1).reserved_bytes
 
     assert reserved(lambda: None) - reserved(lambda: torch.cuda.empty_cache()) == 2**29
+
+
+@pytest.mark.parametrize("move", [lambda x: x.to("cuda:1"), lambda x: x.cuda(1), lambda x: x.to(1)])
+def test_a_second_card_is_noted(move):
+    assert "cards-merged" in codes(fxsize.budget(Lambda(lambda layer, x: layer(move(x))), (8, 64)))
+    assert "cards-merged" not in codes(fxsize.budget(Lambda(lambda layer, x: layer(x.cuda(0))), (8, 64)))
+
+
+def test_a_scaler_that_is_made_in_each_step_is_freed():
+    def step(model, optimizer, x):
+        scaler = torch.amp.GradScaler("cuda")
+        scaler.scale(model(x).mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+    assert "memory-grows" not in codes(fxsize.budget(mlp(), (8, 256), step=step))
+
+
+def test_gradients_for_each_sample():
+    def step(model, optimizer, x):
+        weights = {name: weight.detach() for name, weight in model.named_parameters()}
+        gradient = torch.func.grad(lambda weights, x: torch.func.functional_call(model, weights, x).sum())
+        for name, of_samples in torch.func.vmap(gradient, (None, 0))(weights, x).items():
+            model.get_parameter(name).grad = of_samples.mean(0)
+        optimizer.step()
+
+    on_cpu = assert_matches_real_run(mlp(), (32, 256), step=step)
+    assert fxsize.budget(mlp(), (32, 256), step=step).peak_bytes > on_cpu.peak_bytes

@@ -149,6 +149,25 @@ def test_other_models_and_optimizers_that_a_step_uses_are_put_back():
     assert (critic.training, dict(critic_optimizer.state), torch.get_default_dtype()) == (True, {}, torch.float32)
 
 
+@pytest.mark.parametrize("run", RUNS)
+def test_switches_that_a_step_sets_are_put_back(run):
+    def switches():
+        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        tf32 = torch.get_float32_matmul_precision(), cuda.matmul.fp32_precision, cudnn.conv.fp32_precision
+        return tf32, cudnn.allow_tf32, cuda.flash_sdp_enabled(), torch.backends.mha.get_fastpath_enabled()
+
+    def step(model, optimizer, x):
+        torch.set_float32_matmul_precision("high")
+        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cuda.enable_flash_sdp(False)
+        torch.backends.mha.set_fastpath_enabled(False)
+        model(x).sum().backward()
+
+    before = switches()
+    run(mlp(), (8, 256), device="cpu", step=step)
+    assert switches() == before
+
+
 def test_plain_attributes_are_not_shared_with_the_copy():
     class Holder:
         pass

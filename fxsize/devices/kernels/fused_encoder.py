@@ -39,7 +39,8 @@ def self_attention(
 ) -> Any:
     if mask is None and not need_weights and _has_fused_back_end(device, query, heads):
         projected = F.linear(query, qkv_weight, qkv_bias)
-        attended = F.scaled_dot_product_attention(*(_by_head(part, heads) for part in projected.chunk(3, -1)))
+        queries, keys, values = (_by_head(part, heads) for part in projected.chunk(3, -1))
+        attended = F.scaled_dot_product_attention(queries, keys, values)
         return F.linear(attended.transpose(1, 2).flatten(2), out_weight, out_bias), None
 
     batch, length, _ = query.shape
@@ -104,7 +105,8 @@ def encoder_layer(
     mask = rest[8] if len(rest) > 8 else None
 
     def norm(tensor: Tensor, affine: Any) -> Tensor:
-        return F.layer_norm(tensor, (width,), *affine, eps)
+        weight, bias = affine
+        return F.layer_norm(tensor, (width,), weight, bias, eps)
 
     x = norm(source, first_norm) if norm_first else source
     x = self_attention(device, x, x, x, width, heads, qkv_weight, qkv_bias, out_weight, out_bias, mask, False)[0]
