@@ -220,6 +220,8 @@ class Placement(TorchFunctionMode):
         if not kwargs and len(rest) == 1 and type(rest[0]) is torch.dtype:
             return func(tensor, rest[0])
         options = {name: value for name, value in kwargs.items() if name != "copy"}
+        has_both_flags = len(rest) > 2 and type(rest[-1]) is type(rest[-2]) is bool  # non_blocking and copy
+        copy = rest.pop() if has_both_flags else bool(kwargs.get("copy"))
         if rest and isinstance(rest[0], Tensor):
             rest[:1] = self._device_of(rest[0]), rest[0].dtype
         if rest and type(rest[0]) is int:
@@ -227,7 +229,7 @@ class Placement(TorchFunctionMode):
         if type(options.get("device")) is int:
             options["device"] = torch.device("cuda", options["device"])
         device, dtype, _, memory_format = parse_to_arguments(*rest, **options)
-        return self._move(tensor, device, dtype, bool(kwargs.get("copy")), memory_format)
+        return self._move(tensor, device, dtype, copy, memory_format)
 
     def _move(
         self,

@@ -45,6 +45,7 @@ def test_a_mixed_precision_step_with_a_scaler():
         (lambda: torch.zeros(2**28, device="cuda"), True),
         (lambda: torch.zeros(2**28).pin_memory().to(0), True),
         (lambda: torch.zeros(2**28).type(torch.zeros(1).cuda().type()), True),
+        (lambda: torch.ones(1).cuda().expand(2**28).to("cuda", torch.float32, False, True), True),
         (lambda: torch.ones(1).cuda().new_zeros(2**28), True),
         (lambda: torch.ones(1).cuda().cpu().new_zeros(2**28), False),
     ],
