@@ -232,3 +232,12 @@ def test_the_copies_that_onednn_takes_are_counted():
     real = fxsize.measure(model, inputs, device="cpu")
     assert real.peak_bytes > 1.1 * real.tensor_peak_bytes
     assert fxsize.budget(model, inputs, device="cpu").peak_bytes == pytest.approx(real.peak_bytes, rel=0.02)
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (1, 2), (3, 1), (7, 2)])
+@pytest.mark.parametrize("mode", ["train", "inference"])
+def test_the_unfolded_batch_of_torchs_own_convolution_is_counted(kernel, stride, mode):
+    model = nn.Sequential(nn.Conv2d(7, 11, kernel, stride), nn.Conv2d(11, 5, kernel, stride)).double()
+    options = {"inputs": (5, 7, 64, 64), "device": "cpu", "mode": mode}
+    real = fxsize.measure(model, **options).peak_bytes
+    assert fxsize.budget(model, **options).peak_bytes == pytest.approx(real, rel=0.002)
