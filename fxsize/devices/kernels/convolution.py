@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 
-from fxsize.devices.kernels.convolution_output import convolution_output
+from fxsize.devices.kernels.convolution_output import convolution_output, is_plain_product
 from fxsize.devices.kernels.matmul import cublas_workspace
 from fxsize.devices.kernels.reductions import staging
 from fxsize.devices.rules import Call, Device, Scratch, Taken, outputs, scratch
@@ -40,11 +40,6 @@ def _backend(device: Device, call: Call) -> _Backend:
     return "cudnn" if _has_cudnn(device, call) else "columns"
 
 
-def _is_plain_product(call: Call) -> bool:
-    """A kernel of one element that visits every position is a matrix product, in either layout."""
-    return math.prod(call.weight.shape[2:]) == 1 and max(call.stride) == 1 and not any(call.padding)
-
-
 def _uses_tensor_cores(device: Device, call: Call) -> bool:
     """In fp32, profiles of a layer that takes an RGB image show an ordinary channels-first kernel."""
     if call.input.dtype in HALF_DTYPES:
@@ -73,7 +68,7 @@ def _cudnn_workspace(device: Device, call: Call, output: torch.Tensor) -> int:
             "algorithm can use, and it may settle on a larger workspace. Neither is counted, and both yield to a "
             "full card.",
         )
-    if _layout(device, call) != torch.contiguous_format or _is_plain_product(call):
+    if _layout(device, call) != torch.contiguous_format or is_plain_product(call):
         return 0
     if not _uses_tensor_cores(device, call):
         return 0
@@ -83,7 +78,7 @@ def _cudnn_workspace(device: Device, call: Call, output: torch.Tensor) -> int:
 def _column_bytes(call: Call, output: torch.Tensor) -> int:
     """Without cuDNN, each sample is unfolded into a matrix for cuBLAS. Source: ConvolutionMM2d.cu."""
     positions = math.prod((call.input if call.transposed else output).shape[2:])
-    return 0 if _is_plain_product(call) else math.prod(call.weight.shape[1:]) * positions * call.input.element_size()
+    return 0 if is_plain_product(call) else math.prod(call.weight.shape[1:]) * positions * call.input.element_size()
 
 
 @outputs("cuda", "aten::convolution", "aten::_convolution")

@@ -1,5 +1,6 @@
 """The output of a convolution."""
 
+import math
 from typing import Any
 
 import torch
@@ -28,3 +29,8 @@ def convolution_output(device: Device, call: Call) -> Any:
         layout = suggest_memory_format(weight)
     shape = (input.size(0), weight.size(1) * call.groups if call.transposed else weight.size(0), *sizes)
     return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)
+
+
+def is_plain_product(call: Call) -> bool:
+    """A kernel of one element that visits every position is a matrix product, in either layout."""
+    return math.prod(call.weight.shape[2:]) == 1 and max(call.stride) == 1 and not any(call.padding)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fxsize.devices.kernels.convolution_output import is_plain_product
 from fxsize.devices.rules import Call, Device, Scratch, scratch
 from fxsize.internals.cpu_backends import convolution_backend
 
@@ -31,7 +32,7 @@ def _backend(call: Call) -> str | None:
 
 
 def _column_bytes(call: Call, output: torch.Tensor) -> int:
-    if math.prod(call.weight.shape[2:]) == max(call.stride) == 1 and not any(call.padding):
+    if is_plain_product(call):
         return 0  # the input is its own unfolding
     return output.size(0) * math.prod(output.shape[2:]) * math.prod(call.weight.shape[1:]) * output.itemsize
 
